@@ -45,7 +45,7 @@ _NEEDED = {
 
 
 class NotInBucket(UserError):
-    pass
+    """The file is missing or forbidden: a store may answer either way for one that is missing."""
 
 
 def cache_folder(name: str) -> Path:
@@ -160,12 +160,9 @@ class Bucket:
                 json.dump([self.versions[str(path)], stamp_of(path)], note)
 
     def download_checkpoint(self, run: Path, up_to: int | None, goes_on: bool = False) -> None:
-        """The newest sound one, and with `goes_on` those that a run keeps with it.
-
-        Whoever opens the run reports a damaged one.
-        """
+        """The newest sound one, and with `goes_on` those that a run keeps with it."""
         for step in reversed([s for s in self.saved_steps(run) if up_to is None or s <= up_to]):
-            with suppress(DamagedCheckpoint):
+            with suppress(DamagedCheckpoint):  # Whoever opens the run reports it.
                 self.download([(path := checkpoint_path(run, step)) / MANIFEST])
                 self.download(files := open_checkpoint(path, verifies_tensors=False).files)
                 if any(map(frozen.is_shortened, filter(Path.exists, files))):
@@ -246,9 +243,8 @@ def fetch(path: str | os.PathLike[str], what: str | int = "all") -> Path:
 
 def fetch_weights(path: str | os.PathLike[str]) -> Path:
     """A run, a checkpoint or a file of weights. A part of a run comes with the run's setup."""
-    if part := re.fullmatch(
-        r"(.*?)/(checkpoints/step-(\d+).*|[^/]*\.safetensors)", url_of(path) or ""
-    ):
+    url = url_of(path) or ""
+    if part := re.fullmatch(r"(.*?)/(checkpoints/step-(\d+).*|[^/]*\.safetensors)", url):
         with suppress(NotInBucket):
             fetch(f"{part[1]}/{RECORD}")
             fetch(part[1], int(part[3]) if part[3] else "setup")

@@ -18,11 +18,10 @@ from .migrate import migrate_progress
 from .run_folder import CHECKPOINTS, FROZEN, MANIFEST, NewerFormat, read_mapping
 
 NESTED = "nested/"
-_MAX_MANIFEST_BYTES = 256 * 2**20
 
 
 class DamagedCheckpoint(RunError):
-    pass
+    """It is missing or fails its checksums, so an earlier one may stand in."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +48,16 @@ class Checkpoint:
         from safetensors.torch import load, load_file
 
         def is_wanted(key: str) -> bool:
-            is_entry = key.startswith(only) and not key.startswith(NESTED)
-            return is_entry and key.startswith("model/") == weights
+            return key.startswith(only) and key.startswith("model/") == weights
 
         nested, values = dict[str, Any](), self.manifest["values"]
         for path in self.files:  # They are mapped, so only what is used is read.
-            found = (
-                load(frozen.whole_content(path)) if frozen.is_shortened(path) else load_file(path)
-            )
-            nested |= {key: found[key] for key in found if key.startswith(NESTED)}
+            is_whole = not frozen.is_shortened(path)
+            found = load_file(path) if is_whole else load(frozen.whole_content(path))
+            nested |= {key: found.pop(key) for key in list(found) if key.startswith(NESTED)}
             yield {key: found[key] for key in sorted(filter(is_wanted, found))}
-        yield {
-            k: decode(values[k], lambda key: nested[key].clone()) for k in values if is_wanted(k)
-        }
+        wanted = filter(is_wanted, values)
+        yield {key: decode(values[key], lambda name: nested[name].clone()) for key in wanted}
 
     def entries(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Any]]:
         for part in self.parts(weights=weights, only=only):
@@ -105,13 +101,12 @@ def saved_steps(run: Path) -> list[int]:
 def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
     """Verifies every byte, or else only the manifest."""
     try:
-        manifest = read_mapping(path / MANIFEST, _MAX_MANIFEST_BYTES)
+        manifest = read_mapping(path / MANIFEST, max_bytes=256 * 2**20)
         if manifest.pop("sha256", None) != json_sha256(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
         checkpoint = Checkpoint(path, manifest)
         files = checkpoint.files if verifies_tensors else {}
-        # One thread hashes more slowly than a cluster's disks deliver.
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(8) as pool:  # One thread hashes more slowly than disks deliver.
             for file, checksum in zip(files, pool.map(frozen.checksum_of, files), strict=True):
                 if checksum != files[file]:
                     raise ValueError(f"{file.name} does not match its checksum")

@@ -7,7 +7,7 @@ so the data, resources and compiled extensions next to it are found, though they
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -132,15 +132,13 @@ class CopyFinder:
 
     def stale_modules(self) -> list[str]:
         """If a loaded module is not as its copy, all that have one: they may hold parts of it."""
-        names, differs = [], False
+        copies = {}
         for name in set(users_modules()) - {"__main__", "__mp_main__"}:
             if loaded := loaded_file(name):
                 copy = file_in(self.import_paths, name) or _mapped(str(loaded[0]), self.folders)
                 if copy and Path(copy) in self.files:
-                    names.append(name)
-                    with suppress(OSError):
-                        differs |= loaded_source(name) != Path(copy).read_bytes()
-        return names if differs else []
+                    copies[name] = Path(copy).read_bytes()
+        return list(copies) if any(loaded_source(name) != copies[name] for name in copies) else []
 
     def install(self) -> None:
         sys.path[:] = dict.fromkeys([*self.import_paths, *sys.path])

@@ -46,12 +46,9 @@ def checksum_of(path: Path) -> str:
 def shorten(run: Path) -> None:
     """For a finished run. A file stays whole unless the final weights give it back exactly."""
     with suppress(OSError, ValueError):  # It only saves room.
-        paths = _files_of(run)
-        if (
-            sum(path.stat().st_size for path in paths)
-            >= _MIN_SHARE * (run / WEIGHTS).stat().st_size
-        ):
-            _rewrite(paths, lambda path: _header_of(path)[0])
+        size = sum(path.stat().st_size for path in _files_of(run))
+        if size >= _MIN_SHARE * (run / WEIGHTS).stat().st_size:
+            _rewrite(_files_of(run), lambda path: _header_of(path)[0])
 
 
 def lengthen(run: Path) -> None:

@@ -1,7 +1,6 @@
 """What a run logs: the keys of its metrics, and its pictures. Imports no torch."""
 
 import math
-import os
 import re
 import shutil
 from pathlib import Path
@@ -14,7 +13,6 @@ CLASS_METRICS = ("auroc", "f1", "balanced_acc", "ap")
 BUILT_IN_METRICS = (*CLASS_METRICS, "r2")
 _PART = r"\w[\w.\- ]*"
 _PICTURE_NAME = re.compile(rf"(?=.{{1,60}}$){_PART}(/{_PART})*")
-_PICTURE_FILE = re.compile(r"step-(\d{1,18})\.png")
 _LOWER = re.compile(r".*(loss|error)|losses|errors?|err|r?mse|mae|perplexity")
 _HIGHER = re.compile(r"acc|accuracy|f1|auc|auroc|m?iou|precision|recall|match")
 _EMA_MARK = re.compile(r"(?<![^/])ema_")
@@ -84,8 +82,6 @@ def finite_or_none(value: float | None) -> float | None:
 
 
 class Picture(NamedTuple):
-    """One that a callback has logged."""
-
     step: int
     name: str
 
@@ -104,12 +100,12 @@ def check_name(name: object) -> None:
 def pictures_in(folder: Path) -> list[Picture]:
     """By step. Links are passed over, since the run may be a stranger's."""
     found, root = [], folder / IMAGES
-    for place, _, files in () if root.is_symlink() else os.walk(root):
-        name = Path(place).relative_to(root).as_posix()
-        steps = [int(match[1]) for match in map(_PICTURE_FILE.fullmatch, files) if match]
-        found += [Picture(step, name) for step in steps if _PICTURE_NAME.fullmatch(name)]
-    paths = {picture: picture.path_in(folder) for picture in found}
-    return sorted(each for each, path in paths.items() if path.is_file() and not path.is_symlink())
+    for path in () if root.is_symlink() else root.rglob("*.png"):
+        name = path.parent.relative_to(root).as_posix()
+        step = re.fullmatch(r"step-(0|[1-9][0-9]{0,17})", path.stem)
+        if step and _PICTURE_NAME.fullmatch(name) and path.is_file() and not path.is_symlink():
+            found.append(Picture(int(step[1]), name))
+    return sorted(found)
 
 
 def copy_pictures(source: Path, folder: Path, last_step: int) -> None:

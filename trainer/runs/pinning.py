@@ -27,8 +27,6 @@ Files = dict[str, dict[str, str]]
 
 A pretrained model's folder has up to three: KEY for its weights, KEY/config and KEY/tokenizer.
 """
-# Of a dataset that draws from a generator of its own, these differ at each reading.
-_OF_SAMPLES = (": spaced", ": samples")
 FOR_PREDICTION = ("model", "data.collate", "data.eval_transform")
 _FOR_SCORING = ("init_from", "task", "metrics")
 # Datasets and samplers have the data's fingerprint. A callback's files are mostly its output.
@@ -39,7 +37,6 @@ _PINNED = (
 _NAMES_NO_INPUT = re.compile(
     r"\.(name|_target_|_label_|(\w+_)?(cache|log|out|output|save|offload)(_\w+)?)$"
 )
-_SAFETENSORS = r".*\.safetensors"
 _PICKLES = r"(?!optimizer|scheduler|rng_state|training_args).*\.(bin|pth?|ckpt)"
 _CONFIG = r"((generation|adapter)_)?config\.json|(modeling|configuration)_.*\.py"
 _TOKENIZER = r"(tokenizer|vocab|merges|chat_template|\w+_tokens|\w*processor_).*|.*\.model"
@@ -112,7 +109,8 @@ def data_checksums(data: Node | None) -> dict[str, str]:
     if not (data and data.get("fingerprint")):
         return {}
     checksums = data.get("checksums") or {"all: spaced": data["fingerprint"]}
-    unsteady = () if data.get("repeats", True) else _OF_SAMPLES
+    # Of a dataset that draws from a generator of its own, these differ at each reading.
+    unsteady = () if data.get("repeats", True) else (": spaced", ": samples")
     return {name: value for name, value in checksums.items() if not name.endswith(unsteady)}
 
 
@@ -226,20 +224,11 @@ def with_commits(config: Node, known: dict[str, str]) -> Node:
     """
     config = copy.deepcopy(config)
     for _, node in walk(config):
-        target = str(node.get("_target_")) if isinstance(node, dict) else ""
-        if target == HUGGINGFACE or (target == TIMM and "/" in str(node.get("path"))):
-            name = node.get("path")
-        elif target == TIMM and node.get("pretrained") is not False:
-            name = _timms_repository(str(node.get("path")))
-        elif re.fullmatch(r"transformers\..*\.from_pretrained", target):
-            name = [*(node.get("_args_") or ()), node.get("pretrained_model_name_or_path")][0]
-        else:
-            continue
-        is_pinned = is_commit(".revision", node.get("revision"))
-        if isinstance(name, str) and not os.path.exists(name) and not is_pinned:
-            asked = f"{name}@{node.get('revision')}"
-            if commit := known.get(asked) or _commit_of(name, node):
-                node["revision"] = known[asked] = commit
+        if isinstance(node, dict) and not is_commit(".revision", node.get("revision")):
+            with suppress(Exception):  # Loading explains any failure.
+                if (name := _repository_of(node)) and not os.path.exists(name):
+                    asked = f"{name}@{node.get('revision')}"
+                    node["revision"] = known[asked] = known.get(asked) or _commit_of(name, node)
     return config
 
 
@@ -250,26 +239,27 @@ def with_commits_of(earlier: Node, config: Node) -> Node:
     return config
 
 
-def _timms_repository(name: str) -> str | None:
-    """Only a name without its weights' tag needs timm, which imports torch."""
-    with suppress(Exception):  # Loading explains any failure.
-        return (
-            f"timm/{name}"
-            if "." in name
-            else import_module("timm").get_pretrained_cfg(name).hf_hub_id
-        )
+def _repository_of(node: Node) -> str | None:
+    """Its name on the Hub, or a local folder, if the node loads a pretrained model."""
+    target, path = str(node.get("_target_")), node.get("path") or ""
+    if target == HUGGINGFACE or (target == TIMM and "/" in path):
+        return path
+    if target == TIMM and node.get("pretrained") is not False:
+        if "." in path:  # With its weights' tag it needs no timm, which imports torch.
+            return f"timm/{path}"
+        return import_module("timm").get_pretrained_cfg(path).hf_hub_id
+    if re.fullmatch(r"transformers\..*\.from_pretrained", target):
+        return [*(node.get("_args_") or ()), node.get("pretrained_model_name_or_path")][0]
     return None
 
 
-def _commit_of(name: str, node: Node) -> str | None:
-    """Asks as transformers does: the Hub, or else the cache. Loading explains any failure."""
-    with suppress(Exception):
-        from huggingface_hub import hf_hub_download
+def _commit_of(name: str, node: Node) -> str:
+    """Asks as transformers does: the Hub, or else the cache."""
+    from huggingface_hub import hf_hub_download
 
-        options = revealed({key: node[key] for key in _HUB_KEYS if key in node}, "model")
-        parts = Path(hf_hub_download(name, "config.json", **options)).parts
-        return next(part for part in reversed(parts) if is_commit(".revision", part))
-    return None
+    options = revealed({key: node[key] for key in _HUB_KEYS if key in node}, "model")
+    parts = Path(hf_hub_download(name, "config.json", **options)).parts
+    return next(part for part in reversed(parts) if is_commit(".revision", part))
 
 
 def _node_of(config: Node, key: str) -> Node:
@@ -304,7 +294,7 @@ def _contents(job: Job, key: str, value: str) -> dict[str, list[Path | str]]:
     has_model = key != "data.tokenizer"
     has_weights = has_model and node.get("pretrained") is not False
     return {
-        key: (matching(_SAFETENSORS) or matching(_PICKLES)) if has_weights else [],
+        key: (matching(r".*\.safetensors") or matching(_PICKLES)) if has_weights else [],
         f"{key}/config": matching(_CONFIG) if has_model else [],
         f"{key}/tokenizer": matching(_TOKENIZER),
     }

@@ -34,11 +34,8 @@ from .definitions import Definitions
 from .run_folder import LOCK, RECORD
 
 Modules = dict[str, str]
-"""From a module's file to its SHA-256.
-
-The file is named from the import path or the working directory that holds it, so that a project
-may move. Any other has its whole path.
-"""
+"""The SHA-256 by file. So that a project may move, a file is named from the import path or the
+working directory that holds it, if any."""
 SNAPSHOT_MANIFEST = ".snapshot.json"
 _GIT_STATE = ".git-state"
 MAX_FILES, _MAX_BYTES, _MAX_ENTRIES = 2000, 16 * 2**20, 100_000
@@ -95,7 +92,7 @@ def _reachable(
             path = files[1] if (files := user_code.users_file(name)) else None
         else:
             path = user_code.file_in(folders, name)
-        if path:
+        if path and os.access(path, os.R_OK):
             found[name] = path
             with suppress(OSError, SyntaxError, ValueError, RecursionError):
                 package = name if path.name == "__init__.py" else parent
@@ -127,11 +124,8 @@ def _file_name(name: str, file: Path) -> str:
 
 def reachable_modules(config: Node, folders: Sequence[str] | None = None) -> Modules:
     """Those that the config leads to, in `folders` or else as this process would import them."""
-    found = {}
-    for name, path in sorted(_reachable(code_named(config), folders)[0].items()):
-        with suppress(OSError):
-            found[_file_name(name, path)] = file_sha256(path)
-    return found
+    paths, _ = _reachable(code_named(config), folders)
+    return {_file_name(name, paths[name]): file_sha256(paths[name]) for name in sorted(paths)}
 
 
 def current_checksums(then: Modules, folders: Sequence[str], counts_loaded: bool = True) -> Modules:
@@ -250,13 +244,10 @@ class Snapshot:
 
     def copied_to(self, run: Path) -> "Snapshot":
         """With the git state of its time: what the repository holds by now says nothing of it."""
-        state, copy = self.path / _GIT_STATE, run / self.path.name
-        snapshot = replace(self, git_state=state.read_bytes() if state.is_file() else b"")
-        with suppress(UserError):
-            if open_snapshot(copy) == replace(self, path=copy, git_state=b""):
-                return replace(snapshot, path=copy)
+        state = self.path / _GIT_STATE
+        draft = replace(self, git_state=state.read_bytes() if state.is_file() else b"")
         sources = {(index, name): self.path / _place(index) / name for index, name, _ in self.files}
-        return _write_files(snapshot, run, sources, imported={})
+        return _write_files(draft, run, sources, imported={})
 
 
 def open_snapshot(path: Path) -> Snapshot:
@@ -325,9 +316,8 @@ def _python_files(job: Job, folders: list[Path], anyranks: set[Path]) -> tuple[l
     data_root = Path(str(job.config["data"].get("root"))).resolve()
     found, waiting, entries, size = list[Path](), list(folders), 0, 0
     for folder in waiting:  # It grows meanwhile.
-        is_code = (
-            folder in folders or folder.name in named or os.path.isfile(folder / "__init__.py")
-        )
+        is_package = os.path.isfile(folder / "__init__.py")
+        is_code = is_package or folder in folders or folder.name in named
         paths, most = [], _MAX_ENTRIES if is_code else _MAX_WITHOUT_INIT
         with suppress(OSError), os.scandir(folder) as listing:  # It may have millions.
             paths = [Path(entry) for entry in itertools.islice(listing, most + 1)]
@@ -408,10 +398,7 @@ def _write_files(
 
 
 def _git_state(folder: str, configs: Iterable[Path]) -> bytes:
-    """The changes are those to source files and `configs`.
-
-    Any other file may be private, as a tracked `.env` is.
-    """
+    """With the changes to source and `configs` alone: other files may be private, as `.env` is."""
     if not (commit := _git(folder, "rev-parse HEAD")):
         return b""
     top = Path(os.fsdecode(_git(folder, "rev-parse --show-toplevel").removesuffix(b"\n")))

@@ -14,20 +14,10 @@ from ..config.identity import differences
 from ..config.recipe import with_recipe
 from ..config.schema import TIMM
 from ..config.targets import OBJECT_PINS
-from . import code, pinning, project, trust
+from . import code, pinning, project, run_folder, trust
 from .checkpoint import saved_steps
 from .progress import Length, Progress, step_of_rung
-from .run_folder import (
-    CHECKPOINTS,
-    CONFIG,
-    LOCK,
-    METRICS,
-    RECORD,
-    RESULTS,
-    WEIGHTS,
-    holds_run,
-    resume_command,
-)
+from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RESULTS, WEIGHTS, resume_command
 from .stored_run import StoredRun, find_run, open_run
 
 _OF_DATASET = re.compile(r"data\.(train|val|test)(\.[\w-]+)?('s \w+)?")
@@ -45,7 +35,7 @@ _CHANGE_RESULTS = (
 
 def earlier_run(job: Job) -> StoredRun | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
-    if not holds_run(folder := job.folder):
+    if not run_folder.holds_run(folder := job.folder):
         for name in (*RESULTS, CONFIG, "curves.png", "multirun.yaml"):
             # A kill between writing config.yaml and run.json leaves the lock file too.
             if (folder / name).exists() and not (name == CONFIG and (folder / LOCK).exists()):
@@ -160,8 +150,8 @@ def has_results(run: StoredRun, job: Job) -> bool:
     has_saved = bool(saved_steps(run.path))
     is_compared = is_over or (job.in_sweep and has_saved)
     if is_compared and (changes := _changed_settings(run, job, length, is_over)):
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise UserError(f"{run.path} was trained with other settings:{listed}\n{advice}.")
+        listed = "\n  ".join(changes)
+        raise UserError(f"{run.path} was trained with other settings:\n  {listed}\n{advice}.")
     # A requeued job has its run's code, unless the run has only just come from a bucket.
     has_own_code = _is_requeued(run) and (job.snapshot or not job.settings.remote)
     is_asked_again = job.is_composed and run.status != "failed" and not has_own_code
@@ -210,8 +200,7 @@ def changed_modules(run: StoredRun, job: Job, step: int | None = None) -> list[s
     """Those that trained `step`, or the last attempt, and that the job would find changed."""
     then, snapshot = pinning.Inputs.of_run(run, step), run.snapshot(step)
     folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
-    in_use = code.snapshot_in_use(job)
-    now = project.current_checksums(then.code, folders, counts_loaded=not in_use)
+    now = project.current_checksums(then.code, folders, counts_loaded=not job.snapshot)
     now |= project.definitions_of(run.config).checksums
     return pinning.differences(then, pinning.Inputs(code=now)).code
 

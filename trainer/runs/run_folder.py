@@ -51,7 +51,7 @@ _STATUSES = ("running", "interrupted", "pruned", "finished", "failed")
 
 
 class NewerFormat(UserError):
-    pass
+    """It is no damage, so no copy or earlier checkpoint may stand in."""
 
 
 def read_mapping(path: Path, max_bytes: int = 64 * 2**20) -> Node:

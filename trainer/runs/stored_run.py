@@ -4,29 +4,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from ...general_util import UserError, file_sha256, log
 from ..config import Node
+from . import run_folder
 from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from .migrate import migrate, needs_migration
 from .project import Snapshot, snapshot_of
-from .run_folder import (
-    CONFIG,
-    MANIFEST,
-    RECORD,
-    RECORD_COPY,
-    WEIGHTS,
-    NewerFormat,
-    Record,
-    RecordWriter,
-    holds_run,
-    make_folder,
-    read_history,
-    read_mapping,
-)
+from .run_folder import CONFIG, MANIFEST, RECORD, WEIGHTS, Record, RecordWriter, read_mapping
 
 _warn_once = cache(log.warning)
 
@@ -37,7 +24,7 @@ class StoredRun:
 
     path: Path
     stored: Record
-    config: dict[str, Any]
+    config: Node
     """The content of config.yaml."""
     is_recovered: bool = False
     """Whether run.json is damaged, so that `stored` was put together from the other files."""
@@ -46,7 +33,7 @@ class StoredRun:
         return str(self.path)
 
     @cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Node:
         """The content of run.json."""
         return asdict(self.stored)
 
@@ -59,9 +46,9 @@ class StoredRun:
         """The last evaluation."""
         return self.stored.metrics
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Node]:
         """The lines of metrics.jsonl. One that a kill tore is left out."""
-        return read_history(self.path)
+        return run_folder.read_history(self.path)
 
     def attempts_before(self, step: int) -> list[Node]:
         """The attempts that trained the steps up to `step`, and at least the first."""
@@ -97,14 +84,14 @@ def checksums_of_code(attempt: Node, only: str | None = None) -> dict[str, str]:
 
 
 def open_run(path: Path) -> StoredRun:
-    if not holds_run(path):
+    if not run_folder.holds_run(path):
         is_sweep = any(path.glob(f"*/{RECORD}"))
         advice = "\nName one of the runs in it. anyrank report shows the best." if is_sweep else ""
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.{advice}")
     try:
         record, is_recovered = Record.read(path / RECORD), False
     except UserError as error:
-        if isinstance(error, NewerFormat) or not (recovered := _recover_record(path)):
+        if isinstance(error, run_folder.NewerFormat) or not (recovered := _recover_record(path)):
             raise
         _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
         record, is_recovered = recovered, True
@@ -133,7 +120,7 @@ def read_record(folder: Path) -> Record:
 def _recover_record(folder: Path) -> Record | None:
     """From its copy, or else from the newest checkpoint, which does not know the data."""
     with suppress(UserError):
-        return Record.read(folder / RECORD_COPY)
+        return Record.read(folder / run_folder.RECORD_COPY)
     for step in reversed(saved_steps(folder)):
         with suppress(UserError, DamagedCheckpoint):
             path = checkpoint_path(folder, step)
@@ -158,7 +145,7 @@ def record_death(folder: Path, message: str, config: Node | None = None) -> None
             if (run := open_run(folder)).status == "running":
                 RecordWriter(folder, run.stored).fail(message)
         elif config and not (folder / CONFIG).exists():
-            make_folder(folder)
+            run_folder.make_folder(folder)
             record = RecordWriter(folder)
             record.write_config(config)
             record.fail(message)

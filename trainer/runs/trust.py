@@ -103,9 +103,7 @@ def _ledger() -> Path:
 
 
 def _checksum(path: Path) -> str | None:
-    with suppress(OSError):
-        return file_sha256(path) if path.is_file() else None
-    return None
+    return file_sha256(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
 
 
 def _mark(folder: Path, attempt: Node | None) -> Path:

@@ -112,7 +112,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> 
     path.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
-def write_weights(entries: Iterable[tuple[str, Any]], path: Path) -> None:
+def write_weights(entries: Iterable[Entry], path: Path) -> None:
     """What is no dense tensor goes into the metadata, but for its large tensors.
 
     So the file's tensors are mostly the model's own.
@@ -222,15 +222,11 @@ class Weights:
             for key, value in self.stored_in.entries(weights=True):
                 yield key.removeprefix("model/"), value
         else:
-            weights, rest = read_weights(self.stored_in), self.stored_in.with_name(WEIGHTS)
-            if (
-                self.stored_in.name == EMA_WEIGHTS
-                and hasattr(model, "peft_config")
-                and rest.exists()
-            ):
-                weights = (
-                    read_weights(_final_file(self.run, WEIGHTS) if self.run else rest) | weights
-                )
+            weights, base = read_weights(self.stored_in), self.stored_in.with_name(WEIGHTS)
+            lacks_base = self.stored_in.name == EMA_WEIGHTS and hasattr(model, "peft_config")
+            if lacks_base and base.exists():
+                base = _final_file(self.run, WEIGHTS) if self.run else base
+                weights = read_weights(base) | weights
             yield from (weights if self.run else _under_model_names(weights, model)).items()
 
     def entries_from_rank_0(self, model: nn.Module, world: World) -> Iterator[Entry]:
@@ -326,7 +322,7 @@ def flattened(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 def load_weights(
     model: nn.Module,
-    entries: Iterable[tuple[str, Any]],
+    entries: Iterable[Entry],
     source: Path,
     skip: Sequence[str] | None = None,
     take: Callable[[Tensor, Tensor], bool] | None = None,
