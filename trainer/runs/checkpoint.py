@@ -121,21 +121,17 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
 
 def newest_usable(folder: Path, expected_step: int | None) -> Checkpoint | None:
     """None only for a run that never saved one. Changes nothing in the folder."""
-    problems = []
-    for step in reversed(saved_steps(folder)):
+    steps = saved_steps(folder)
+    if expected_step and max(steps, default=0) < expected_step:
+        log.warning(f"the checkpoint {checkpoint_path(folder, expected_step)} is missing.")
+    for step in reversed(steps):
         try:
-            checkpoint = open_checkpoint(checkpoint_path(folder, step))
+            return open_checkpoint(checkpoint_path(folder, step))
         except DamagedCheckpoint as error:
-            problems.append(str(error))
-            continue
-        if problems or step < (expected_step or 0):
-            cause = " ".join(problems) or f"the checkpoint of step {expected_step} is missing."
-            log.warning(f"{cause} Using the one of step {step}.")
-        return checkpoint
-    if problems or expected_step:
+            log.warning(f"{error} It is passed over.")
+    if steps or expected_step:
         raise UserError(
-            f"{folder} has no usable checkpoint: {' '.join(problems) or 'they are missing.'}\n"
-            "Restore one from a backup, or start again in another run_dir."
+            f"{folder} has no usable checkpoint.\nRestore one, or start again in another run_dir."
         )
     return None
 
