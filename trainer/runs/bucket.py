@@ -80,11 +80,11 @@ def explaining(action: str, url: str) -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:
-        advice = "Check the URL, the network and your credentials."
-        if isinstance(error, ImportError):
-            advice = "pip install 'anyrank[s3]' installs that for S3, and likewise gcs and azure."
         kind = NotInBucket if isinstance(error, FileNotFoundError | PermissionError) else UserError
-        raise kind(f"cannot {action} {url}: {type(error).__name__}: {error}\n{advice}") from error
+        raise kind(
+            f"cannot {action} {url}: {type(error).__name__}: {error}\nCheck the URL, the network, "
+            "your credentials, and that the store's extra is installed: s3, gcs or azure."
+        ) from error
 
 
 def stamp_of(path: Path) -> list[int]:

@@ -85,9 +85,8 @@ def checksums_of_code(attempt: Node, only: str | None = None) -> dict[str, str]:
 
 def open_run(path: Path) -> StoredRun:
     if not run_folder.holds_run(path):
-        is_sweep = any(path.glob(f"*/{RECORD}"))
-        advice = "\nName one of the runs in it. anyrank report shows the best." if is_sweep else ""
-        raise UserError(f"{path} is not a run folder: it has no {RECORD}.{advice}")
+        advice = "Is it a sweep's? Name one of the runs in it."
+        raise UserError(f"{path} is not a run folder: it has no {RECORD}.\n{advice}")
     try:
         record, is_recovered = Record.read(path / RECORD), False
     except UserError as error:
