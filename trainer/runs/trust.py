@@ -41,7 +41,7 @@ _KNOWN_FUNCTIONS = ("anyrank.models", "torch.nn.functional", "torchvision.models
 _ACTIVE_KEYS = ("dist.setup", "dist.sbatch", "engine.config", "engine.config_file")
 # An interpolation, and the mark of a secret, bring in values from this account's environment.
 _LOOKED_UP = ("${", "<secret ")
-_MAX_LISTED, _MAX_LINE = 20, 200
+_MAX_LINE = 200
 
 
 def remember(folder: Path, attempts: list[Node]) -> None:
@@ -86,10 +86,8 @@ def require(
         and key not in replaced
         and not _is_harmless(key, value, run.path, is_importable)
     ]
-    if lines := list(dict.fromkeys(lines)):
-        shown = [printable(line[:_MAX_LINE]) for line in lines[:_MAX_LISTED]]
-        shown += [f"and {len(lines) - len(shown)} more"] if lines[_MAX_LISTED:] else []
-        listed = "".join(f"\n  {line}" for line in shown)
+    if lines:
+        listed = "".join(f"\n  {printable(line[:_MAX_LINE])}" for line in dict.fromkeys(lines))
         raise UserError(
             f"this account did not make {run.path} as it stands, and opening it would execute:"
             f"{listed}\nRead its config.yaml and code. If you trust them, add --trust "
@@ -133,9 +131,7 @@ def _is_harmless(key: str, name: Any, run: Path, may_import: bool) -> bool:
         if is_known or (may_import and _is_in_project(module, run)):
             try:
                 found = resolve_name(f"{module}:{inside}")
-            except (AttributeError, ModuleNotFoundError) as error:
-                if isinstance(error, ImportError) and not is_within(module, str(error.name)):
-                    raise  # The module exists, and lacks something that it imports.
+            except (AttributeError, ModuleNotFoundError):
                 return False
             # A module also holds all that it has imported, as in net.os.system.
             defined_in = str(getattr(found, "__module__", ""))
