@@ -108,18 +108,15 @@ def _explaining_errors(path: Path) -> Iterator[None]:
 
 def note_written(path: Path, content: Path) -> None:
     """Before `content` becomes `path`, so that a kill between the two leaves both files known."""
-    if not _is_unedited_output(path, content):
-        # Appended, since two commands may write here at once.
-        with (path.parent / WRITTEN).open("a", encoding="ascii") as file:
-            file.write(f"{file_sha256(content)} {json.dumps(path.name)}\n")
+    # Appended, since two commands may write here at once.
+    with (path.parent / WRITTEN).open("a", encoding="ascii") as file:
+        file.write(f"{file_sha256(content)} {json.dumps(path.name)}\n")
 
 
-def _is_unedited_output(path: Path, content: Path | None = None) -> bool:
-    """`content` is the file that is about to become `path`."""
-    listing, content = path.parent / WRITTEN, content or path
-    if not (listing.is_file() and content.is_file()):
+def _is_unedited_output(path: Path) -> bool:
+    if not ((listing := path.parent / WRITTEN).is_file() and path.is_file()):
         return False
-    return f"{file_sha256(content)} {json.dumps(path.name)}\n".encode() in listing.read_bytes()
+    return f"{file_sha256(path)} {json.dumps(path.name)}\n".encode() in listing.read_bytes()
 
 
 def _check_outside_runs(path: Path) -> None:
