@@ -75,10 +75,8 @@ def earlier_run(job: Job) -> StoredRun | None:
 
 def _changed_experiment(run: StoredRun, job: Job) -> list[str]:
     then = pinning.Inputs.of_config(run.config, run.stored.files)
-    changes = pinning.differences(then, pinning.Inputs.of_config(job.config, {})).config
-    if changes and then.files:  # A file may only have moved.
-        now = pinning.Inputs.of_config(job.config, pinning.files_of(job))
-        changes = pinning.differences(then, now).config
+    files = pinning.files_of(job) if then.files else {}  # A file may only have moved.
+    changes = pinning.differences(then, pinning.Inputs.of_config(job.config, files)).config
     if changes or not job.settings.trainer.bitwise:
         return changes
     # Each of the choices changes the bits, so a bitwise run keeps them all.
