@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from ...general_util import RunError, UserError, json_sha256, replacing
+from ...general_util.files import cache_folder
 from ...general_util.redaction import secret_spans
 from . import frozen
 from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
@@ -46,10 +47,6 @@ _NEEDED = {
 
 class NotInBucket(UserError):
     """The file is missing or forbidden: a store may answer either way for one that is missing."""
-
-
-def cache_folder(name: str) -> Path:
-    return Path(os.path.expanduser(os.getenv("XDG_CACHE_HOME") or "~/.cache"), "anyrank", name)
 
 
 def url_of(path: str | os.PathLike[str]) -> str | None:
@@ -217,6 +214,7 @@ def fetch(path: str | os.PathLike[str], what: str | int = "all") -> Path:
     if not (url := url_of(path)):
         return Path(path)
     protocol, place, query = re.split(r"://([^?]*)", url, maxsplit=1)
+    # Messages show the URL again, through `with_urls`.
     local = cache_folder("fetched") / quote(protocol + query, safe="") / place.lstrip("/")
     with explaining("fetch", url):
         bucket = Bucket(url, local, cache_folder("fetched") / ".notes")

@@ -13,12 +13,13 @@ from importlib import import_module
 from pathlib import Path
 
 from ...general_util import UserError, file_sha256, json_sha256, write_json, write_text
+from ...general_util.files import cache_folder
 from ..config import Job, Node, flatten, identity, is_within, leaves
 from ..config.identity import commits, is_commit
 from ..config.schema import HUGGINGFACE, TIMM
 from ..config.secrets import revealed
 from ..config.tree import walk
-from .bucket import NotInBucket, cache_folder, fetch_weights, url_of
+from .bucket import NotInBucket, fetch_weights, url_of
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
 from .stored_run import StoredRun, checksums_of_code, find_run, read_record
 

@@ -414,6 +414,15 @@ def test_resume_takes_a_url_and_needs_trust_on_a_new_machine(copied, monkeypatch
     assert (open_run(Path("bucket")).status, saved_steps(Path("bucket"))[-1]) == ("finished", 16)
 
 
+@pytest.mark.parametrize("lost", ["", "config.yaml", "model.safetensors"])
+def test_an_error_names_a_runs_url_and_not_its_copy(copied, tmp_path, lost):
+    if lost:
+        Path("bucket", lost).unlink()
+    with pytest.raises(UserError, match=re.escape(copied)) as caught:
+        anyrank.load_model(copied, "final" if lost else "ema")
+    assert str(tmp_path / "cache") not in str(caught.value)
+
+
 def test_a_strangers_run_is_not_uploaded_to_where_it_says(train, monkeypatch, tmp_path):
     run = train("model=linear", "data.train_size=9", "trainer.max_epochs=1", "trainer.plot=false")
     config = run.path / "config.yaml"
