@@ -84,20 +84,28 @@ def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def _precision_flags() -> list[Any]:
+    """The operators that have an `fp32_precision`, which torch 2.9 added to `allow_tf32`."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    if not hasattr(cudnn, "conv"):
+        return []
+    return [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv]
+
+
 @contextmanager
 def tf32(is_allowed: bool) -> Iterator[None]:
     """For CUDA's convolutions and matrix products.
 
-    torch 2.9 added `fp32_precision` to `allow_tf32`. Once code has set the former, reading the
-    latter raises. Setting the latter sets both.
+    Once code has set `fp32_precision`, reading the old switches raises. Setting those sets both.
     """
-    cudnn: Any = torch.backends.cudnn
-    matmul: Any = torch.backends.cuda.matmul
+    backends: Any = torch.backends
     with ExitStack() as stack:
-        if hasattr(cudnn, "conv"):
-            for flags in (matmul, cudnn.conv, cudnn.rnn):
-                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-        for flags in (matmul, cudnn):
+        for flags in _precision_flags():
+            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        for flags in (backends.cuda.matmul, backends.cudnn):
             with suppress(RuntimeError):
                 stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
             flags.allow_tf32 = is_allowed
@@ -107,21 +115,8 @@ def tf32(is_allowed: bool) -> Iterator[None]:
 @contextmanager
 def exact_fp32() -> Iterator[None]:
     """No product rounds to TF32 or bf16, whichever of torch's old and new switches are on."""
-    backends: Any = torch.backends
-    cudnn, onednn = backends.cudnn, backends.mkldnn
-    operators = []
-    if hasattr(cudnn, "conv"):  # From torch 2.9.
-        operators = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv]
-    with ExitStack() as stack:
-        for flags in operators:
-            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-        with suppress(RuntimeError):
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False
-        for flags in operators:
+    with tf32(False):
+        for flags in _precision_flags():
             flags.fp32_precision = "ieee"
         yield
 
@@ -162,8 +157,7 @@ def count_collectives() -> dict[str, int]:
     """How many collectives this rank has started in each of its groups. Any thread may ask."""
     counts: dict[str, int] = {}
     for group, name in distributed_c10d._world.pg_names.copy().items():
-        if group in _uncounted:
-            continue
         with suppress(RuntimeError):  # Backends other than gloo and NCCL do not count.
-            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            if group not in _uncounted:
+                counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
