@@ -20,7 +20,7 @@ _REFUSED = ("max_length", "num_return_sequences", "return_dict_in_generate")
 
 
 def checked_options(options: Any) -> dict[str, Any]:
-    """Now, since the first evaluation may be hours away."""
+    """Checked at the start, since the first evaluation may be hours away."""
     if not isinstance(options, Mapping):
         raise UserError("task.generate is no mapping.\nWrite +task.generate={max_new_tokens:32}")
     from transformers import GenerationConfig
@@ -69,11 +69,9 @@ class Generation:
 
     def texts_for(self, model: Any, prompts: Sequence[Tensor]) -> list[str]:
         side, device = "right" if self._has_encoder else "left", next(model.parameters()).device
-        ids = pad_sequence(list(prompts), True, self._pad, side)
-        mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side)
-        return self.texts_from(
-            model, {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
-        )
+        ids = pad_sequence(list(prompts), True, self._pad, side).to(device)
+        mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side).to(device)
+        return self.texts_from(model, {"input_ids": ids, "attention_mask": mask})
 
     def texts_from(self, model: Any, inputs: dict[str, Any]) -> list[str]:
         start = 1 if self._has_encoder else inputs["input_ids"].shape[1]

@@ -38,7 +38,7 @@ def _has_head(model: Any) -> bool:
 
 
 def ends_in_head(model: Any, logits: Callable[[], Tensor]) -> bool:
-    """Whether the model leaves its head's outputs as they are. Large ones show a soft cap."""
+    """Whether the model leaves its head's outputs as they are. Only large ones reveal a cap."""
     given: list[Tensor] = []
 
     def enlarge(_head: nn.Module, _inputs: Any, outputs: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ class LanguageTask(OutputTask):
                 self._head = None if chunks is None else CountedHead(chunks)
 
     def _try_head(self, model: Any) -> bool | None:
-        """Whether the loss is the same in chunks, or else from counted positions, or neither."""
+        """True if chunks give the same loss, False if only counted positions do, and else None."""
         ids = packing.trial_tokens(model, (2, 5))
         batch = {"input_ids": ids, "labels": ids.masked_fill(torch.eye(2, 5).bool(), IGNORED)}
         model.eval()
@@ -266,10 +266,7 @@ class CausalLM(LanguageTask):
     def adapt(self, setup: TaskSetup) -> None:
         model, has_built_in_text = setup.model, bool(setup.info.text)
         if is_encoder_decoder(model):
-            raise UserError(
-                "task=causal_lm shifts the labels, and an encoder-decoder's outputs already line "
-                "up with them.\nUse task=seq2seq."
-            )
+            raise UserError("task=causal_lm shifts an encoder-decoder's labels.\nUse task=seq2seq.")
         super().adapt(setup)
         if self._generation:
             batch = setup.small_batch()

@@ -35,9 +35,8 @@ class OutputTask(TaskRunner):
             return model(*batch[:-1])
         if not isinstance(batch, Mapping):
             raise UserError(
-                f"this task takes batches that are (input, …, target) tuples or dicts, not a "
-                f"{type(batch).__name__}.\nChange the dataset or data.collate, or write an "
-                "anyrank.Task."
+                f"this task takes (input, …, target) tuples or dicts, not a {type(batch).__name__}."
+                "\nChange the dataset or data.collate, or write an anyrank.Task."
             )
         key = target_key(batch)
         left_out = None if key and self._takes_targets(model, key) else key
@@ -151,8 +150,7 @@ def class_logits(outputs: Any, targets: Tensor) -> Tensor:
     if targets.shape[0] == 1 and (logits.dim() < 2 or len(logits) != 1):
         return logits.reshape(1, -1) if logits.dim() < 2 else logits[None]  # After .squeeze().
     # Hugging Face's token classifiers have the classes last.
-    is_named = not isinstance(outputs, Tensor)
-    if is_named and logits.dim() == 3 and logits.shape[:2] == targets.shape:
+    if not isinstance(outputs, Tensor) and logits.dim() == 3 and logits.shape[:2] == targets.shape:
         return logits.transpose(1, 2)
     return logits if logits.dim() > 1 else logits[:, None]
 

@@ -33,10 +33,9 @@ _TO_PROBABILITIES = {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax
 
 
 class Regression(OutputTask):
-    """The mean Euclidean distance per sample, or torch's mean loss per element.
+    """A table's targets are standardised, and are reported in their own units.
 
-    A table's targets are standardised, and are reported in their own units. That scale goes into
-    a Ratio's divisor, which the log uses and the gradient does not.
+    That scale goes into a Ratio's divisor, which the log uses and the gradient does not.
     """
 
     logged_names: tuple[str, ...] = ("loss",)
@@ -115,39 +114,33 @@ class LogitTask(OutputTask):
     """The classes' weights. "balanced" stands for them until the classes' counts are known."""
     _ends_in_sigmoid_layer = False
 
-    def adapt(self, setup: TaskSetup) -> None:
+    def _adapt_to(self, setup: TaskSetup, class_counts: Sequence[Any]) -> Tensor:
+        """Returns the baseline's logits, from the training set's counts with the classes last."""
         self._ends_in_sigmoid_layer = isinstance([*setup.model.modules()][-1], nn.Sigmoid)
-
-    def _use_counts(self, counts: Tensor) -> Tensor:
-        """Those of the training set, with the classes last. Returns logits with their shares."""
+        counts, classes = torch.tensor(class_counts, dtype=torch.float64), setup.info.classes
         logits = counts.clamp(min=1e-9).log().float()
-        if not isinstance(self.weight, str):
-            return logits
-        if not counts.any():
-            raise UserError(
-                "task.weight=balanced needs the training set's classes to be counted, and "
-                "this run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
-            )
-        # As in scikit-learn. A class that training never meets gets 1.
-        mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
-        self.weight = torch.where(counts > 0, mean / counts, 1).float()
-        # Under these weights, the best constant gives each class that occurs the same probability.
-        # A trace of the shares breaks the tie in favour of the commonest.
-        return logits * 1e-4 - 20 * (counts == 0)
-
-    def _log_weights(self, classes: Sequence[str] | None) -> None:
-        """Their order is not that of the other lines, which go by frequency."""
-        if classes and isinstance(self.weight, Tensor) and self.weight.numel() == len(classes):
+        if isinstance(self.weight, str):
+            if not counts.any():
+                raise UserError(
+                    "task.weight=balanced needs the training set's classes to be counted, and "
+                    "this run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
+                )
+            # As in scikit-learn. A class that training never meets gets 1.
+            mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
+            self.weight = torch.where(counts > 0, mean / counts, 1).float()
+            # The best constant now gives each class that occurs the same probability. A trace of
+            # the shares breaks the tie in favour of the commonest.
+            logits = logits * 1e-4 - 20 * (counts == 0)
+        # The log's other lines order the classes by frequency, so this one names them.
+        if classes and self.weight is not None and self.weight.numel() == len(classes):
             named = zip(classes[:20], self.weight.flatten().tolist(), strict=False)
             line = ", ".join(f"{name[:30]!r} {weight:.3g}" for name, weight in named)
             log.info(f"Class weights: {line}.")
+        return logits
 
 
 class Binary(LogitTask):
-    """Binary cross-entropy on logits: one per sample, per label, or per position.
-
-    With a `weight` for no and one for yes, it is their weighted mean, as a cross-entropy is.
-    """
+    """With a `weight` for no and one for yes, the loss is a weighted mean, as in cross-entropy."""
 
     def __init__(
         self, pos_weight: Sequence[float] | float | Tensor | None = None, weight: Any = None
@@ -156,15 +149,13 @@ class Binary(LogitTask):
         self.weight, self._first_is_positive = _weights("weight", weight), False
 
     def adapt(self, setup: TaskSetup) -> None:
-        super().adapt(setup)
         # The logit is the second class's, and the weights' "yes" is the positive one.
         self._first_is_positive = setup.info.positive == 0
         if self._first_is_positive and isinstance(self.weight, Tensor):
             self.weight = self.weight.flip(-1)
         counts, shares = setup.info.class_counts, setup.info.target_means or ()
         pairs = [counts] if counts else [[1 - share, share] for share in shares]
-        logits = self._use_counts(torch.tensor(pairs, dtype=torch.float64))
-        self._log_weights(setup.info.classes)
+        logits = self._adapt_to(setup, pairs)
         if pairs and setup.has_built_in_data:
             self.baseline_outputs = logits[:, -1] - logits[:, 0]
 
@@ -244,7 +235,6 @@ class Classification(LogitTask):
         return task
 
     def adapt(self, setup: TaskSetup) -> None:
-        super().adapt(setup)
         self._classes = len(setup.info.classes) if setup.info.classes else None
         # Built-in data has one label for each sample.
         is_plain = self.weight is None and self.ignore_index == IGNORED
@@ -252,8 +242,7 @@ class Classification(LogitTask):
         counts = [n * (c != self.ignore_index) for c, n in enumerate(setup.info.class_counts or ())]
         if isinstance(self.weight, Tensor):  # It may cover spare outputs of the model.
             counts += [0] * (len(self.weight) - len(counts))
-        logits = self._use_counts(torch.tensor(counts, dtype=torch.float64))
-        self._log_weights(setup.info.classes)
+        logits = self._adapt_to(setup, counts)
         self.baseline_outputs = logits if any(counts) and setup.has_built_in_data else None
 
     def count(self, batch: Any) -> Any:
@@ -336,9 +325,8 @@ class Classification(LogitTask):
         fits = targets.is_floating_point() or (self.weight is None and (targets.sum(1) == 1).all())
         if not fits or self.ignore_index != IGNORED:
             raise UserError(
-                "the targets have the outputs' shape.\nFor several labels per sample use "
-                "task=binary. Otherwise give class numbers, or else probabilities as floats and no "
-                "task.ignore_index."
+                "the targets have the outputs' shape.\nUse task=binary for several labels, or give "
+                "class numbers, or probabilities as floats and no task.ignore_index."
             )
 
     def _check_width(self, width: int, classes: int) -> None:
@@ -370,9 +358,8 @@ def refuse_probabilities(outputs: Tensor, ends_in_sigmoid_layer: bool) -> None:
         found = "softmax" if sums_to_one else "sigmoid" if ends_in_sigmoid_layer else None
     if found:
         raise UserError(
-            f"the model ends in a {found}, so it gives probabilities, and this task takes logits "
-            f"and would apply one again.\nRemove the {found}; anyrank predict gives probabilities "
-            "anyway. To keep it, name a loss for probabilities, with task=custom."
+            f"the model ends in a {found}, and this task would apply one again.\nRemove it, as "
+            "anyrank predict gives probabilities anyway, or name another loss with task=custom."
         )
 
 

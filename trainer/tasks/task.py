@@ -30,10 +30,10 @@ BALANCING_LOSS = "balancing_loss"
 
 @dataclass(slots=True)
 class Position:
+    """The updates so far, and the epoch, counting from 1."""
+
     step: int = 0
-    """The updates so far."""
     epoch: int = 0
-    """Counting from 1."""
 
 
 class Task:
@@ -129,7 +129,7 @@ class TaskRunner(Task):
     packs = False
     """Whether it takes the padding out of its micro-batches."""
     compares_logits = False
-    """Whether that is known. Half precision does no harm to such a loss."""
+    """Whether its loss is known to take logits, which half precision does no harm to."""
     scores_outputs = False
     """Whether it is an OutputTask."""
     predicts_from_outputs = False
@@ -160,7 +160,7 @@ class TaskRunner(Task):
         return nullcontext()
 
     def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
-        """Of one phase, or else of all."""
+        """The loss and the sums of a micro-batch, in one phase or else in all."""
         return read_scores(self.step(model, part.data), part.size, count)
 
     def rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
@@ -321,7 +321,7 @@ def _read_rows(result: Any, size: int) -> dict[str, Tensor]:
 
 
 def exact_sum(terms: Sequence[float]) -> float:
-    """It does not depend on which rank held what. fsum raises on infinities of both signs."""
+    """A sum that is the same in any order. fsum raises on infinities of both signs."""
     return math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
 
 

@@ -15,7 +15,7 @@ PREFIX = "task"
 
 
 class Arguments:
-    """Those of a loss function. It has nowhere to declare its modules, so they are all frozen."""
+    """A loss function's arguments. It cannot list modules as trained, so they are all frozen."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         vars(self).update(arguments)
@@ -79,8 +79,7 @@ class TaskParts:
         view._modules = {**model._modules, PREFIX: self.module}
         if PREFIX in model._modules:
             raise UserError(
-                f"the model has a layer named {PREFIX}, which is how the names of the task's own "
-                "parameters begin.\nRename that layer."
+                f"the model has a layer named {PREFIX}, a name kept for the task's own.\nRename it."
             )
         return view
 

@@ -136,8 +136,7 @@ class LossFunction(OutputTask):
 def _would_broadcast(outputs: Tensor, targets: Tensor) -> UserError:
     return UserError(
         f"the loss compares outputs of shape {list(outputs.shape)} with targets of shape "
-        f"{list(targets.shape)}, which broadcasts or fails.\nGive both one shape, such as with "
-        "squeeze(1)."
+        f"{list(targets.shape)}, which broadcasts or fails.\nGive both one shape, as by squeeze(1)."
     )
 
 
@@ -216,8 +215,7 @@ class ModelLoss(TaskRunner):
         if values is None:
             raise UserError(
                 f"task=model_loss finds no loss in the model's output, a {type(outputs).__name__}."
-                '\nReturn a scalar, outputs with a "loss", or a dict of scalar losses. For a model '
-                "that gives logits, use task=classification or another task."
+                '\nReturn a scalar, a "loss" or a dict of losses. For logits, choose another task.'
             )
         if (balancing := balancing_loss(model, outputs)) is not None:
             values[BALANCING_LOSS] = balancing
