@@ -57,9 +57,6 @@ class Accelerator:
         """In bytes. None for a device that has no memory apart from the host's."""
         return None
 
-    def total_memory(self) -> int | None:
-        return None
-
     def fast_half_precision(self) -> str | None:
         """The half precision that the hardware multiplies in: "bf16", "fp16" or None."""
         return "bf16" if compat.cpu_has_bf16() else None
@@ -129,14 +126,10 @@ class Cuda(Accelerator):
                 waiting.append(thread.submit(map_tensors, _pin, data))
                 if len(waiting) > ahead:
                     yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
+            yield from (pinning.result() for pinning in waiting)
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
-
-    def total_memory(self) -> int:
-        return torch.cuda.get_device_properties(self.device).total_memory
 
     def fast_half_precision(self) -> str | None:
         major, _ = torch.cuda.get_device_capability(self.device)
@@ -205,18 +198,17 @@ def find_device(asked: str, topology: Topology, backend: str | None = None) -> t
         )
     if asked in ("cpu", "mps"):
         return torch.device(asked)
-    problems = [_lack_of_kernels(index) for index in range(torch.cuda.device_count())]
-    usable = [index for index, problem in enumerate(problems) if not problem]
+    gpus, usable = torch.cuda.device_count(), usable_gpus()
     # Other nodes may have better GPUs, and all ranks need the same backend.
     gives_up = not usable and topology.local_world_size == topology.world_size
-    if asked == "auto" and (gives_up or not problems):
-        if problems:
-            log.warning(f"this runs on the CPU, because {problems[0]}.")
+    if asked == "auto" and (gives_up or not gpus):
+        if gpus:
+            log.warning(f"this runs on the CPU, because {_lack_of_kernels(0)}.")
         return torch.device("cpu")
-    index = _choose_gpu(asked, topology, usable or list(range(len(problems))), backend)
-    if problems[index]:
+    index = _choose_gpu(asked, topology, usable or list(range(gpus)), backend)
+    if index not in usable:
         fix = "Install a torch build that suits the GPU and its driver, or use trainer.device=cpu"
-        raise UserError(f"{problems[index]}.\n{fix}.")
+        raise UserError(f"{_lack_of_kernels(index)}.\n{fix}.")
     return torch.device("cuda", index)
 
 

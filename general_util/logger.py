@@ -174,7 +174,5 @@ def _padded(column: list[str]) -> list[str]:
 
 
 def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
     shown = (char for char in text if not unicodedata.combining(char))
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in shown)

@@ -10,13 +10,14 @@ import math
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 _MASK = 2**64 - 1
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -84,16 +85,11 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
 @contextmanager
 def keeping_generators() -> Iterator[None]:
     """Leave the caller's random streams where they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
         yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-
-
-# The random generators that users' objects hold, so that they can be keyed and saved.
 
 
 GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -105,6 +101,8 @@ _MAX_DEPTH, _MAX_VISITED, _MAX_ITEMS = 8, 20_000, 2_000
 
 @dataclass(frozen=True, eq=False)
 class HeldGenerator:
+    """A random generator of any kind that a user's object holds, so that it is seeded and saved."""
+
     generator: Any
     salt: int = 0
     """Keeps its draws apart from those of other generators under the same key. -1 adds nothing."""
@@ -130,7 +128,8 @@ class HeldGenerator:
         if isinstance(generator, random.Random):
             return generator.getstate()
         is_new = isinstance(generator, np.random.Generator)
-        return _as_lists(generator.bit_generator.state if is_new else generator.get_state(False))
+        state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+        return tree_map_only(np.ndarray, np.ndarray.tolist, state)
 
     def set_state(self, state: Any) -> None:
         if isinstance(generator := self.generator, torch.Generator):
@@ -147,12 +146,6 @@ GLOBAL_GENERATORS = [
     HeldGenerator(shared, salt=-1) for shared in (torch.default_generator, np.random, random._inst)
 ]
 """The generators on the CPU that users' code may draw from without making one."""
-
-
-def _as_lists(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _as_lists(value) for name, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def is_private_generator(value: Any) -> bool:

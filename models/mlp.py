@@ -25,8 +25,7 @@ class MLP(nn.Module):
         if category_sizes:
             # One table for all columns takes one lookup.
             *starts, total = itertools.accumulate(category_sizes, initial=0)
-            self.starts: Tensor
-            self.register_buffer("starts", torch.tensor(starts), persistent=False)
+            self.starts = nn.Buffer(torch.tensor(starts), persistent=False)
             self.embedding = nn.Embedding(total, embedding_size)
             # A category that training never shows must add no noise.
             nn.init.zeros_(self.embedding.weight)

@@ -32,12 +32,10 @@ class Whitening(nn.Module):
     and unlike those they need no look at the data before training. Nothing here is trained.
     """
 
-    filters: Tensor
-
     def __init__(self, channels: int) -> None:
         super().__init__()
         basis = torch.kron(_cosine_basis(channels), torch.kron(*[_cosine_basis(2)] * 2))
-        self.register_buffer("filters", basis.view(-1, channels, 2, 2))
+        self.filters = nn.Buffer(basis.view(-1, channels, 2, 2))
         self.norm = _unscaled_norm(len(basis), eps=1e-3).requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
