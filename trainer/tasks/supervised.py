@@ -330,18 +330,14 @@ class Classification(LogitTask):
             )
 
     def _check_width(self, width: int, classes: int) -> None:
-        found = f"the model has {width} outputs, and the data has {classes} classes."
         # Spare outputs do no harm to an evaluation.
         if width < classes or (self._is_guessed and torch.is_grad_enabled()):
             raise UserError(
-                f"{found}\nGive it that many, as with +model.num_classes={classes}. For spare "
-                "outputs, set task=classification, and for a label that marks what does not count "
-                f"add +task.ignore_index={classes - 1}. For one output, use task=binary or "
-                "task=regression."
+                f"the model has {width} outputs, and the data has {classes} classes.\nGive it that "
+                f"many, as with +model.num_classes={classes}. For spare outputs, set "
+                "task=classification, and for a label that does not count add "
+                f"+task.ignore_index={classes - 1}. For one output, use task=binary or regression."
             )
-        if torch.is_grad_enabled():
-            log.info(f"Note that {found}")
-            self._classes = None
 
 
 def refuse_probabilities(outputs: Tensor, ends_in_sigmoid_layer: bool) -> None:

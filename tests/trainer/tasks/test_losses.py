@@ -97,7 +97,6 @@ CASES = {
 LOGGED = {
     "distance": "chose task=regression",
     "guessed_logit": "one output.*task=binary",
-    "spare_outputs": "has 9 outputs, and the data has 3 classes",
 }
 
 
