@@ -35,10 +35,7 @@ class ConvNet(nn.Module):
         if not widths or not all(isinstance(width, int) and width > 0 for width in widths):
             raise ValueError(f"widths must list whole numbers above 0, not {widths!r}")
         if len(input_shape) != 3 or min(input_shape[1:]) < 2 ** len(widths):
-            raise ValueError(
-                f"{len(widths)} stages need images of {2 ** len(widths)} pixels per side or more, "
-                f"not shape {tuple(input_shape)}"
-            )
+            raise ValueError(f"{len(widths)} stages need larger images than shape {input_shape}")
         self.stages = nn.Sequential(*map(Stage, [input_shape[0], *widths], widths))
         self.fc = nn.Linear(widths[-1], num_classes)
 

@@ -8,7 +8,6 @@ from torch.nn import functional as F
 from .batch_norm import BatchNorm2d
 
 _STEM_WIDTH = 16
-_MAX_DEPTH = 10_000
 
 
 def _conv(channels_in: int, channels_out: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -54,11 +53,15 @@ class PyramidNet(nn.Module):
         super().__init__()
         if len(input_shape) != 3:
             raise ValueError(f"PyramidNet needs images, not shape {tuple(input_shape)}")
-        if not isinstance(alpha, int | float) or not 0 <= alpha <= 10_000:
-            raise ValueError(f"alpha must be a number from 0 to 10,000, not {alpha!r}")
+        if not isinstance(alpha, int | float) or alpha < 0:
+            raise ValueError(f"alpha must be a number, 0 or more, not {alpha!r}")
         if not isinstance(bottleneck, bool):
             raise ValueError(f"bottleneck must be true or false, not {bottleneck!r}")
-        per_stage = _blocks_per_stage(depth, bottleneck)
+        unit = 9 if bottleneck else 6
+        per_stage, rest = divmod(depth - 2, unit)
+        if rest or per_stage < 1:
+            lower = max(per_stage, 1) * unit + 2
+            raise ValueError(f"depth must be {unit}n + 2, such as {lower} or {lower + unit}")
         self.stem = nn.Sequential(_conv(input_shape[0], _STEM_WIDTH, 3), BatchNorm2d(_STEM_WIDTH))
         self.blocks = nn.Sequential()
         channels = _STEM_WIDTH
@@ -74,16 +77,3 @@ class PyramidNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = F.relu(self.norm(self.blocks(self.stem(x))))
         return self.fc(x.mean(dim=(2, 3)))
-
-
-def _blocks_per_stage(depth: int, bottleneck: bool) -> int:
-    unit = 9 if bottleneck else 6
-    if not isinstance(depth, int) or depth > _MAX_DEPTH:
-        raise ValueError(f"depth must be a whole number up to {_MAX_DEPTH:,}, not {depth!r}")
-    count, rest = divmod(depth - 2, unit)
-    if rest or count < 1:
-        lower = max(count, 1) * unit + 2
-        raise ValueError(
-            f"depth {depth} is impossible: use {unit}n + 2, such as {lower} or {lower + unit}"
-        )
-    return count
