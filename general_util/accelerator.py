@@ -241,9 +241,8 @@ def mention_idle_gpus(asked: str, device: torch.device, topology: Topology) -> N
     """Say so if `auto` or `cuda` leaves hardware unused."""
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     if asked in ("auto", "cuda") and (used := topology.local_world_size) < gpus:
-        is_ours = topology.launcher in ("none", "anyrank")
-        how = f"dist.nproc={gpus}" if is_ours else f"{gpus} processes per node"
-        log.info(f"This uses {used} of the node's {gpus} GPUs. To use all, start it with {how}.")
+        how = f"start {gpus} ranks per node, as with dist.nproc={gpus}"
+        log.info(f"This uses {used} of the node's {gpus} GPUs. To use all, {how}.")
     elif asked == "auto" and topology.world_size == 1 and torch.backends.mps.is_available():
         log.info("This Mac's GPU is idle; trainer.device=mps uses it.")
 
