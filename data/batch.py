@@ -48,9 +48,6 @@ class SampleList(list[Any]):
     """A micro-batch with an item for each sample, which is no pair even if it has two."""
 
 
-_TARGET_KEYS = ("labels", "label", "targets", "target")
-
-
 def is_pair(data: Any) -> bool:
     return isinstance(data, (tuple, list)) and len(data) == 2 and type(data) is not SampleList
 
@@ -62,7 +59,7 @@ def has_several_inputs(data: Any) -> bool:
 
 def target_key(data: Mapping[str, Any]) -> str | None:
     """The entry of a dict batch that holds its targets."""
-    return next((key for key in _TARGET_KEYS if key in data), None)
+    return next((key for key in ("labels", "label", "targets", "target") if key in data), None)
 
 
 def targets_of(data: Any) -> Any:

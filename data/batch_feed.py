@@ -18,10 +18,9 @@ from ..general_util.seeding import Stream, derive, generators_in
 from ..general_util.tensors import map_tensors, tensors_in
 from .batch import Batch, MicroBatch, Span, is_pair, with_channels_last
 from .images.transforms import Augmentation
-from .order import BatchPlan, InTurn, Mixed, Order, Shuffled
-from .read_samples import DatasetSamples, Request, Samples, TensorSamples, path_in
+from .order import WINDOW_SAMPLES, BatchPlan, InTurn, Mixed, Order, Shuffled
+from .read_samples import DatasetSamples, Request, Samples, TensorSamples, path_in, seed_generators
 
-_WINDOW_SAMPLES = 2**16
 _BATCH_DRAWS = 2**62  # Takes an epoch's place in the key, and is no epoch's number.
 _Part = tuple[Span, Request, np.ndarray, Tensor | None]
 """A micro-batch to be: with its places on the host, and the built-in augmentation's draws."""
@@ -138,7 +137,7 @@ class Feed:
         # Where an epoch may have a sample twice, its draws go by its position and not its index.
         may_repeat = not isinstance(self.order, InTurn | Shuffled)
         # The order is made a window at a time, so no epoch's is ever held.
-        for window in self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size)):
+        for window in self._within_epochs(steps, math.ceil(WINDOW_SAMPLES / self.plan.batch_size)):
             epoch = self.plan.epoch_of(window.start)
             order = self._order_of(window.start, window.stop)
             key, places = derive(self.seed, Stream.AUGMENTATION, epoch), self._at_home(order)
@@ -178,9 +177,7 @@ class Feed:
             data = self.normalizer(data[0]), data[1]
         if self.batch_transform:
             key = derive(self.seed, Stream.AUGMENTATION, _BATCH_DRAWS, step, span.number)
-            self._accelerator.seed_everything(key)
-            for generator in self._transform_generators:
-                generator.seed(key)
+            seed_generators(key, self._transform_generators, self._accelerator)
             data = self.batch_transform(*data) if is_pair(data) else self.batch_transform(data)
         on_host = map_tensors(host_copy, data) if host_copy else None
         return MicroBatch(with_channels_last(data) if self._restride else data, span, on_host)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -139,24 +139,8 @@ def _datasets_of(samples: Any) -> list[Any]:
     return samples.dataset.datasets if isinstance(samples.dataset, Mixture) else [samples.dataset]
 
 
-def _listed(samples: Any, name: str) -> np.ndarray | None:
-    """The split's numbers from this attribute, if all its datasets have it."""
-    arrays: list[Any] = [getattr(dataset, name, None) for dataset in _datasets_of(samples)]
-    if any(array is None for array in arrays):
-        return None
-    if list(map(np.shape, arrays)) != [(len(dataset),) for dataset in _datasets_of(samples)]:
-        raise UserError(
-            f"the dataset's `{name}` does not hold a number for each of its samples.\nCorrect it, "
-            "or rename it, and the samples will be measured."
-        )
-    return np.concatenate(arrays, dtype=np.float64)[samples.indices]
-
-
 def lengths_of(samples: Any, world: World) -> np.ndarray:
-    """The dataset's `lengths`, or else the ranks measure a share of the samples each."""
-    if (lengths := _listed(samples, "lengths")) is None:
-        fix = "Give the dataset a `lengths` list, with a number for each sample."
-        lengths = _measured(samples.each(_size), world, "trainer.group_by_length", fix)
+    lengths = _listed_or_measured(samples, "lengths", _size, world, "trainer.group_by_length")
     if lengths.min() == lengths.max():
         log.warning(
             "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
@@ -169,20 +153,32 @@ def counted_tokens_of(samples: Any, task: Any, world: World) -> Any:
     """For each sample, or one number where all are blocks of one length."""
     if all(isinstance(dataset, TokenBlocks) for dataset in _datasets_of(samples)):
         return int(_datasets_of(samples)[0].counted_tokens[0])
-    if (listed := _listed(samples, "counted_tokens")) is not None:
-        return listed
-    collate = samples.collate or default_collate
-    counted = samples.each(lambda sample: int(task.count(collate([sample]))))
-    fix = "Use trainer.max_steps, or data=text or data=tokens."
-    return _measured(counted, world, "trainer.max_tokens", fix)
+
+    def count(sample: Any) -> int:
+        return int(task.count((samples.collate or default_collate)([sample])))
+
+    return _listed_or_measured(samples, "counted_tokens", count, world, "trainer.max_tokens")
 
 
-def _measured(samples: DatasetSamples, world: World, key: str, fix: str) -> np.ndarray:
-    """The batches of `samples` list numbers. Each rank reads a share of them."""
+def _listed_or_measured(
+    samples: Any, name: str, measure: Callable[[Any], int], world: World, key: str
+) -> np.ndarray:
+    """The attribute `name`, if all datasets have it. Otherwise each rank measures a share."""
+    arrays: list[Any] = [getattr(dataset, name, None) for dataset in _datasets_of(samples)]
+    if all(array is not None for array in arrays):
+        if list(map(np.shape, arrays)) != [(len(dataset),) for dataset in _datasets_of(samples)]:
+            raise UserError(
+                f"the dataset's `{name}` does not hold a number for each of its samples.\nCorrect "
+                "it, or rename it, and the samples will be measured."
+            )
+        return np.concatenate(arrays, dtype=np.float64)[samples.indices]
     if len(samples) > _MAX_MEASURED_SAMPLES:
-        raise UserError(f"{key} measures at most {_MAX_MEASURED_SAMPLES:,} samples.\n{fix}")
+        raise UserError(
+            f"{key} measures at most {_MAX_MEASURED_SAMPLES:,} samples.\nLeave it out, or give the "
+            f"dataset a `{name}` list, with a number for each sample."
+        )
     share = np.array_split(np.arange(len(samples)), world.size)[world.rank]
-    numbers = [number for listed in samples.scan(share, 64) for number in listed]
+    numbers = [number for listed in samples.each(measure).scan(share, 64) for number in listed]
     return np.concatenate(world.gather(np.array(numbers, np.float64)))
 
 

@@ -21,7 +21,7 @@ from ..trainer.config.schema import held_out_nodes, named_nodes
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .hash_samples import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 from .order import Mixture, with_sources_apart
-from .read_samples import DatasetSamples, StreamSource, looks_at, peek, peek_lazily, spaced_places
+from .read_samples import DatasetSamples, looks_at, peek, peek_lazily, spaced_places
 from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
 from .streams.batch_feed import open_stream
@@ -39,12 +39,8 @@ class CustomDatasets(Source):
         nodes = {"train": data.train or {}, **held_out_nodes(data)}
         if known and len(nodes) > 1 and not self.val_cut(nodes):
             del nodes["train"]
-        alike = {"collate": callable_for(data, "collate"), "seed": self.settings.seed}
-        splits: dict[str, DatasetSamples] = {}
-        for name, node in nodes.items():
-            dataset, stream = self._open(node, name.replace("/", "."))
-            samples = self.samples_of(dataset, stream=stream, salt=number_of(name), **alike)
-            splits[name] = replace(samples, transform=self.transform_for(name))
+        collate = callable_for(data, "collate")
+        splits = {name: self._open(name, node, collate) for name, node in nodes.items()}
         readings = {name: _read_spaced(samples, times=2) for name, samples in splits.items()}
         self._spaced = {name: first for name, (first, _) in readings.items()}
         repeats = all(digest(first) == digest(second) for first, second in readings.values())
@@ -80,14 +76,14 @@ class CustomDatasets(Source):
                     splits[name] = as_lazy_as_possible(splits[name])
         return splits
 
-    def _open(self, node: Node, key: str) -> tuple[Any, StreamSource | None]:
+    def _open(self, split: str, node: Node, collate: Any) -> DatasetSamples:
+        key, stream = split.replace("/", "."), None
         if key == "train" and (sources := named_nodes(self.data, key)):
             dataset = Mixture({n: _checked_dataset(sources[n], f"train.{n}") for n in sources})
-        else:
-            dataset = _checked_dataset(node, key)
-        if isinstance(dataset, IterableDataset):
-            return open_stream(self.settings, node, key, dataset)
-        return dataset, None
+        elif isinstance(dataset := _checked_dataset(node, key), IterableDataset):
+            dataset, stream = open_stream(self.settings, node, key, dataset)
+        samples = self.samples_of(dataset, collate=collate, transform=self.transform_for(split))
+        return replace(samples, salt=number_of(split), seed=self.settings.seed, stream=stream)
 
     def _outputs(
         self, splits: dict[str, DatasetSamples], targets: Any, ends_with_targets: bool
@@ -114,9 +110,8 @@ class CustomDatasets(Source):
         for name, other in with_sources_apart(splits).items():
             if are_named and _class_names(other) not in (None, names):
                 raise UserError(
-                    f"data.{name.replace('/', '.')} has other classes than data.train, so their "
-                    "numbers differ.\nGive both the same list; for folders of images, "
-                    "data=image_folder does that."
+                    f"data.{name.replace('/', '.')} has other classes than data.train.\nGive both "
+                    "the same list; for folders of images, data=image_folder does that."
                 )
         if classifies:
             self._check_labels(len(names), ignored)
@@ -139,10 +134,9 @@ class CustomDatasets(Source):
         is_void = highest == 255 and below < 250 and targets[0].numel() > 1  # In a mask.
         if is_needed and (is_void or highest > min(2 * below + 100, _HIGHEST_CLASS)):
             raise UserError(
-                f"the label {highest} lies far above all others, or is too large for a class.\nIf "
-                "it marks what does not count, use task=classification +task.ignore_index="
-                f"{highest}. If it is a class, set data.num_classes={highest + 1}. For amounts, "
-                "use task=regression."
+                f"the label {highest} lies far above all others, or is too large.\nIf it marks no "
+                f"class, use task=classification +task.ignore_index={highest}. If it is one, set "
+                f"data.num_classes={highest + 1}. For amounts, use task=regression."
             )
         return highest + 1 if highest <= _HIGHEST_CLASS else None
 

@@ -5,7 +5,7 @@ import pkgutil
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,6 @@ def load_data(
     trained, at_random = source.trained, not earlier or earlier.shortens_at_random
     uncut, info = source.load()
     _refuse_idle_keys(source, uncut, info)
-    info = replace(info, cuts_by_content=source.cuts_by_content, shortens_at_random=at_random)
 
     splits = _shortened(uncut, data, at_random and data.source.is_users)
     can_be_cut = "train" in uncut and not (source.is_other and len(uncut["train"]) < 2)
@@ -53,6 +52,13 @@ def load_data(
         train, val = source.cut_val(cut, survey or Survey(len(whole)), source.labels_of(whole))
         splits |= {"train": whole.subset(train), "val": whole.subset(val)}
     splits = {n: splits[n] for kind in ("train", "val", "test") for n in names_of(kind, splits)}
+    info = replace(
+        info,
+        shortens_at_random=at_random,
+        cuts_by_content=source.cuts_by_content,
+        is_stratified=source.is_stratified,
+        notes=[*(info.notes or ()), *source.notes] or None,
+    )
 
     info, surveys = _surveyed(source, _with_labels(source, info, splits), splits, uncut)
     cut_out = surveys.get("val") if info.val_is_cut_out and not known else None
@@ -115,8 +121,6 @@ def _tested(splits: Splits) -> list[str]:
 def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
     """`info` with the positive class, and with what a baseline needs of the training targets."""
     data, earlier, classes = source.data, source.earlier, info.classes or []
-    notes = [*(info.notes or ()), *source.notes] or None
-    info = replace(info, is_stratified=source.is_stratified, notes=notes)
     if source.labels.targets is not None and not source.known:
         targets = source.labels_of(splits["train"]).targets
         if classes:
@@ -187,16 +191,16 @@ def _check_split_keys(data: DataSettings, is_training: bool) -> None:
         if idle and not is_set(node):
             raise UserError(
                 f"data.{name}.{idle[0]} has no effect without data.{name}._target_.\nName a "
-                f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
-                f"~data.{name}.{idle[0]}"
+                f"dataset there, or leave the key out: ~data.{name}.{idle[0]}"
             )
 
 
 def _refuse_idle_keys(source: Source, uncut: Splits, info: DataInfo) -> None:
     """Those that this data would ignore. An evaluation may leave those of training as they are."""
-    data, trains, has_val = source.data, not source.known, names_of("val", uncut)
+    data, trains = source.data, not source.known
+    has_own_val = names_of("val", uncut) and "train" in uncut and not info.val_is_cut_out
     paths = str([getattr(data, key) for key in (*PATH_KEYS, "labels", "train", "val", "test")])
-    is_stream = "train" in uncut and uncut["train"].stream
+    is_stream, tested = "train" in uncut and uncut["train"].stream, _tested(uncut)
     # data.val_fraction=0 turns the cut off for a last run on all rows, and may leave its keys.
     may_cut = info.val_is_cut_out or source.val_cut(uncut) or data.val_fraction == 0
     # The keys, whether they are idle, and why.
@@ -206,11 +210,7 @@ def _refuse_idle_keys(source: Source, uncut: Splits, info: DataInfo) -> None:
             "path" in data.source.keys,
             f"with data={data.name}, which takes no data.transform. data.batch_transform works",
         ),
-        (
-            "augment flip crop_padding",
-            trains and is_set(data.transform),
-            "beside data.transform, which replaces the built-in augmentation",
-        ),
+        ("augment flip crop_padding", trains and is_set(data.transform), "beside data.transform"),
         (
             f"target file group time {' '.join(SPELLING_KEYS)}",
             trains and data.name == "image_folder" and not data.labels,
@@ -223,28 +223,17 @@ def _refuse_idle_keys(source: Source, uncut: Splits, info: DataInfo) -> None:
             f"with data={data.name}. For a folder of images, add data=image_folder. A dataset of "
             "your own takes it as '+data.train.root=${data.root}'",
         ),
-        (
-            "val_fraction folds",
-            has_val and "train" in uncut and not info.val_is_cut_out,
-            "on data that has a val split of its own",
-        ),
+        ("val_fraction folds", has_own_val, "on data that has a val split of its own"),
         ("time stratify", trains and not may_cut, "unless data.val_fraction or data.folds cut val"),
+        ("test_size", trains and data.source.is_code and not tested, "without a held-out set"),
         (
             "test_size",
-            trains and data.source.is_code and not _tested(uncut),
-            "without data.test or data.val",
-        ),
-        (
-            "test_size",
-            any(uncut[name].stream for name in _tested(uncut)),
+            any(uncut[name].stream for name in tested),
             "on a stream, which trainer.max_eval_batches shortens",
         ),
-        (
-            "train_size val_fraction folds shuffle sampler batch_sampler",
-            is_stream,
-            "on a stream, which has no indices. Use trainer.max_steps to shorten it, and "
-            "data.val._target_ for held-out data",
-        ),
+        ("train_size", is_stream, "on a stream, which trainer.max_steps shortens"),
+        ("val_fraction folds", is_stream, "on a stream. data.val._target_ names held-out data"),
+        ("shuffle sampler batch_sampler", is_stream, "on a stream, which has no indices"),
         ("lanes", trains and not is_stream, "unless data.train is a stream"),
     ]:
         for key in keys.split() if is_idle else ():
@@ -266,19 +255,6 @@ def _is_passed_on(settings: Settings) -> bool:
     )
 
 
-class _Inputs(NamedTuple):
-    checksum: str
-    form: list[tuple[int, bool]]
-    mean: float
-    deviation: float
-
-    def resemble(self, other: "_Inputs | None") -> bool:
-        if other is None or self.form != other.form:
-            return False
-        low, high = sorted((self.deviation, other.deviation))
-        return not (abs(self.mean - other.mean) > high / 2 or high > 1.5 * low)
-
-
 def _needs_no_counterpart(splits: Splits, info: DataInfo, is_for_training: bool) -> bool:
     """One transform without the other is right for an augmentation, and wrong for a preparation."""
     if "train" not in splits:  # An evaluation. Training has compared them, if it held any out.
@@ -291,27 +267,38 @@ def _needs_no_counterpart(splits: Splits, info: DataInfo, is_for_training: bool)
         return True  # The first step reports what is wrong with it.
     # With pixels, the other splits get the built-in normalisation.
     before = None if info.mean else _inputs(replace(transformed, transform=None), info)
-    if not after.resemble(before):
-        return after.resemble(_inputs(other, info))
+    if not _are_alike(after, before):
+        return _are_alike(after, _inputs(other, info))
     # What changes every training sample in the same way each time is no augmentation.
     again = _inputs(transformed, info, key=1)
-    is_fixed = before and again and before.checksum != after.checksum == again.checksum
-    return not (is_for_training and is_fixed)
+    return not (is_for_training and again and digest(before) != digest(after) == digest(again))
 
 
-def _inputs(samples: Samples, info: DataInfo, key: int = 0) -> _Inputs | None:
+def _inputs(samples: Samples, info: DataInfo, key: int = 0) -> list[Any] | None:
     """What the model would get from a few samples, or None if they make no batch."""
     try:
         batches = peek(samples, fixed_places(len(samples), _COMPARED_SAMPLES)[:, None], key)
     except Exception:  # Such as images that only the transform turns into tensors.
         return None
     inputs = [batch[0] if is_pair(batch) else batch for batch in batches]
-    if normalizer := normalizer_for(info, torch.device("cpu"), samples=samples):
-        inputs = [normalizer(pixels) for pixels in inputs]
+    normalizer = normalizer_for(info, torch.device("cpu"), samples=samples)
+    return list(map(normalizer, inputs)) if normalizer else inputs
+
+
+def _are_alike(inputs: list[Any], others: list[Any] | None) -> bool:
+    """In their tensors' dimensions and kinds, and roughly in their mean and deviation."""
+    if others is None:
+        return False
+    forms, means, deviations = zip(_summary(inputs), _summary(others), strict=True)
+    low, high = sorted(deviations)
+    return forms[0] == forms[1] and not (abs(means[0] - means[1]) > high / 2 or high > 1.5 * low)
+
+
+def _summary(inputs: list[Any]) -> tuple[Any, ...]:
     tensors = [tensor.to_dense().flatten().float() for tensor in tensors_in(inputs)]
     values = torch.cat([torch.zeros(0), *tensors]).nan_to_num()
     form = [(tensor.dim(), tensor.is_floating_point()) for tensor in tensors_in(inputs[0])]
-    return _Inputs(digest(inputs), form, values.mean().item(), values.std().item())
+    return form, values.mean().item(), values.std().item()
 
 
 def checked_data(
@@ -356,9 +343,8 @@ def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -
         stream = samples.stream
         if stream and (name in differing if everyone[0].repeats else stream.asks_for_rank):
             raise UserError(
-                f"{stream.key} gives other samples on each rank, and anyrank splits each batch "
-                "over the ranks itself.\nTake no rank into account, and give every node the same "
-                "files. To share the reading, split by `lane` and `lanes`, and set data.lanes."
+                f"{stream.key} gives other samples on each rank.\nTake no rank into account, and "
+                "give every node the same files. To share the reading, use data.lanes."
             )
 
 

@@ -31,7 +31,8 @@ from .splits import DataInfo, Splits
 
 # The positions in a batch of two million, times such a numerator, stay below 2**63.
 _MAX_DENOMINATOR = 2**42
-_WINDOW_SAMPLES = 2**16
+WINDOW_SAMPLES = 2**16
+"""An order is drawn, and asked for, in stretches of about this length."""
 MAX_PASSES, MIN_ENDLESS = 100, 10**7
 """An epoch without a length is taken for endless past both: so often the dataset, and so long."""
 _ANYRANK_SPLITS = (
@@ -113,10 +114,9 @@ class BatchPlan:
     def spans_between(self, start: int, stop: int) -> list[Span]:
         """This rank's part of a batch. Every rank gets the same number of spans."""
         size, spans = self.part_size(stop - start), []
-        for round_start in range(start, stop, size * self.data_ranks):
-            first = round_start + size * self.data_rank
-            number = (first - start) // size
-            if first < stop:
+        for round_start in range(0, math.ceil((stop - start) / size), self.data_ranks):
+            number = round_start + self.data_rank
+            if (first := start + number * size) < stop:
                 spans.append(Span(first, min(first + size, stop), number))
             else:
                 spans.append(Span(start, min(start + 2, stop), number, is_filler=True))
@@ -228,26 +228,21 @@ class SamplerOrder:
                 f"{self._key} gives another order on each rank, and {_ANYRANK_SPLITS} Sort any set "
                 "that it goes through, and draw from a global generator or one that it holds."
             )
-        self._begin()
-
-    def _begin(self) -> None:
-        self._coming = zip(self.checksums, filter(None, self._windows()), strict=False)
-        self._kept, self._first = np.empty(0, np.int64), 0
+        self._first = sys.maxsize  # The position of the first sample that is kept. None is yet.
 
     def at(self, start: int, stop: int) -> np.ndarray:
         if start < self._first:
-            self._begin()
+            self._coming = zip(self.checksums, filter(None, self._windows()), strict=False)
+            self._kept, self._first = np.empty(0, np.int64), 0
         while stop > self._first + len(self._kept):
             checksum, (places, sizes) = next(self._coming)
             if _checksum(places, sizes) != checksum:
                 raise UserError(
-                    f"{self._key} gives another order each time that it is built, so the run "
-                    "could be neither resumed nor shared by ranks.\nDraw from the global generator "
-                    "of torch, NumPy or Python, or from one that the sampler holds, and let the "
-                    "order depend on the epoch but not on training."
+                    f"{self._key} gives another order each time that it is built.\nDraw from a "
+                    "global generator or one that it holds, and do not depend on training."
                 )
             # The step that is being trained may lie in the stretch that was asked for before.
-            dropped = min(max(start - 3 * _WINDOW_SAMPLES - self._first, 0), len(self._kept))
+            dropped = min(max(start - 3 * WINDOW_SAMPLES - self._first, 0), len(self._kept))
             self._kept = np.concatenate([self._kept[dropped:], places])
             self._first += dropped
         return self._kept[start - self._first : stop - self._first]
@@ -307,9 +302,8 @@ class SamplerOrder:
                 yield window
             if not drawn:
                 raise UserError(
-                    f"{self._key} gives no batch in epoch {epoch + 1}.\nLet its __iter__ begin "
-                    "anew each time, which a generator does not, and give a batch's worth of "
-                    "indices."
+                    f"{self._key} gives no batch in epoch {epoch + 1}.\nLet its __iter__ give a "
+                    "batch's worth of indices, and begin anew each time, unlike a generator."
                 )
             yield None
 
@@ -319,11 +313,11 @@ class SamplerOrder:
             if callable(set_epoch := getattr(holder, "set_epoch", None)):
                 set_epoch(epoch)
                 break
-        yield from (self._joined if self._gives_batches else self._cut)(iter(sampler))
+        yield from self._joined(sampler) if self._gives_batches else self._cut(iter(sampler))
 
     def _cut(self, drawn: Iterator[Any]) -> Iterator[Window]:
         places, size = np.empty(0, np.int64), self._settings.trainer.batch_size
-        while indices := list(itertools.islice(drawn, _WINDOW_SAMPLES)):
+        while indices := list(itertools.islice(drawn, WINDOW_SAMPLES)):
             places = np.concatenate([places, self._places(indices)])
             if count := len(places) // size:
                 yield places[: count * size], np.full(count, size)
@@ -331,11 +325,11 @@ class SamplerOrder:
         if len(places) and not self._settings.data.drop_last:
             yield places, np.array([len(places)])
 
-    def _joined(self, drawn: Iterator[Any]) -> Iterator[Window]:
+    def _joined(self, drawn: Iterable[Any]) -> Iterator[Window]:
         batches, count = list[np.ndarray](), 0
         for places in filter(len, map(self._places, drawn)):
             batches.append(places)
-            if (count := count + len(places)) >= _WINDOW_SAMPLES:
+            if (count := count + len(places)) >= WINDOW_SAMPLES:
                 yield np.concatenate(batches), np.array([*map(len, batches)])
                 batches, count = [], 0
         if batches:

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ..general_util import UserError
-from ..general_util.accelerator import CPU
+from ..general_util.accelerator import CPU, Accelerator
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.seeding import (
     GLOBAL_GENERATORS,
@@ -30,7 +30,7 @@ from .batch import SampleList, is_pair
 
 Collated = Generator[Any, None, None]
 _MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
-_WATCH_KEY, _SAMPLES_FOR_STRUCTURE = 0x5EED, 16
+_WATCH_KEY, _PROBES = 0x5EED, 16
 _EPOCH, _FURTHEST_EPOCH = "_anyrank_epoch", "_anyrank_furthest_epoch"
 
 
@@ -158,10 +158,7 @@ class DatasetSamples:
 
     def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
         """Workers read at least `ahead` requests in advance, and last as long as the requests."""
-        read = DatasetReader(self).read
-        if self.workers:
-            return read_by_workers(read, requests, self.workers, ahead)
-        return (read(request) for request in requests)
+        return map_in_workers(DatasetReader(self).read, requests, self.workers, ahead)
 
     def scan(self, places: np.ndarray, size: int) -> Collated:
         """These samples in batches of `size`, read by all workers."""
@@ -179,9 +176,9 @@ def _mapped(function: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
     return list(map(function, samples))
 
 
-def seed_generators(key: int, held: Iterable[HeldGenerator]) -> None:
-    """The global generators on the CPU, and those that the user's objects hold."""
-    CPU.seed_everything(key)
+def seed_generators(key: int, held: Iterable[HeldGenerator], on: Accelerator = CPU) -> None:
+    """The global generators, and those that the user's objects hold."""
+    on.seed_everything(key)
     for generator in held:
         generator.seed(key)
 
@@ -207,14 +204,8 @@ def peek_lazily(samples: Samples, places: Iterable[Any], key: int = 0) -> Collat
 
 def looks_at(samples: DatasetSamples, *looks: Callable[[DatasetSamples], Any]) -> Collated:
     """Each function's result in turn. If there are workers, one does all of their peeking."""
-    look_with = partial(_look, replace(samples, workers=0, stream=None))
-    if samples.workers:
-        return read_by_workers(look_with, looks, count=1, ahead=1)
-    return (look_with(look) for look in looks)
-
-
-def _look(samples: DatasetSamples, look: Callable[[DatasetSamples], Any]) -> Any:
-    return look(samples)
+    call_with_samples = methodcaller("__call__", replace(samples, workers=0, stream=None))
+    return map_in_workers(call_with_samples, looks, min(samples.workers, 1), ahead=1)
 
 
 def spaced_places(size: int, count: int) -> list[int]:
@@ -285,11 +276,10 @@ class DatasetReader:
     @cached_property
     def _has_pairs(self) -> bool:
         """Decided once, since among lists of tokens there may be one of two."""
-        places = spaced_places(len(self._dataset), _SAMPLES_FOR_STRUCTURE)
         self._seed(_WATCH_KEY)
         if not is_pair(first := self._dataset[0]) or type(first[0]) is not type(first[1]):
             return is_pair(first)
-        return all(is_pair(self._dataset[index]) for index in places)
+        return all(is_pair(self._dataset[n]) for n in spaced_places(len(self._dataset), _PROBES))
 
     @cached_property
     def _collates_pairs(self) -> bool:
@@ -376,10 +366,10 @@ def _with_set_epoch(dataset: Any) -> list[Any]:
     return [found for inner in wrapped for found in _with_set_epoch(inner)]
 
 
-def read_by_workers(
-    read: Callable[[Any], Any], requests: Iterable[Any], count: int, ahead: int
-) -> Collated:
-    """`map(read, requests)` in the workers of a DataLoader."""
+def map_in_workers(read: Callable[[Any], Any], requests: Any, count: int, ahead: int) -> Collated:
+    """`map(read, requests)` in `count` workers of a DataLoader, or with 0 in this process."""
+    if not count:
+        return (read(request) for request in requests)
     loader = DataLoader(
         _WorkerDataset(read),
         sampler=requests,
@@ -389,8 +379,11 @@ def read_by_workers(
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),
     )
+    return _results_of(loader)
+
+
+def _results_of(loader: DataLoader[Any]) -> Collated:
     batches: Any = iter(loader)
-    workers = list(batches._workers)
     try:
         for batch in batches:
             if isinstance(batch, UserError):
@@ -398,7 +391,7 @@ def read_by_workers(
             yield batch
     finally:
         batches._shutdown_workers()
-        for worker in workers:
+        for worker in batches._workers:
             worker.kill()  # A busy one outlasts the shutdown, since it ignores TERM.
 
 

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Generator, Sized
+from collections.abc import Generator, Iterator, Sized
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -32,11 +32,12 @@ from ..source import build_dataset, number_of, takes_lanes
 from .reading import (
     BLOCK,
     Lane,
-    LaneReader,
     Place,
     Reports,
     all_to_all,
     checksum_of,
+    in_worker,
+    read_lanes,
     unless_stalled,
 )
 
@@ -207,8 +208,9 @@ class StreamFeed(Feed):
         steps = range(start, sys.maxsize if stop is None else stop)
         if self._is_held_out:
             self._places, self._hashes = {}, []
-        with closing(self._steps(start, reader)) as read:
-            for step, (samples, sizes) in zip(steps, read, strict=False):
+        with ExitStack() as stack:
+            readers = [stack.enter_context(closing(reports)) for reports in self._readers(reader)]
+            for step, (samples, sizes) in zip(steps, self._steps(start, readers), strict=False):
                 first = self.plan.start_of(step)
                 if self._is_held_out:
                     sizes = [min(sizes[0], self.plan.start_of(step + 1) - first)]
@@ -233,7 +235,8 @@ class StreamFeed(Feed):
         if self._on_read and len(hashes := np.concatenate(self._world.gather(mine))):
             self._on_read(hashes)
 
-    def _steps(self, step: int, reader: DatasetReader) -> Generator[_Step, None, None]:
+    def _readers(self, reader: DatasetReader) -> list[Reports]:
+        """One for each process that reads some of this rank's lanes."""
         transform = reader.transformed if self._head.transform else None
         lanes = [
             Lane(self.source, n, self.seed, transform, bool(self._on_read)) for n in self._lanes
@@ -241,33 +244,28 @@ class StreamFeed(Feed):
         shares, workers = self.source.shares_of(self.plan.batch_size), self._head.workers
         options = shares, {**self._places}, self._drop_last, self._allow_changed
         count = min(workers or 1, len(lanes))
-        with ExitStack() as stack:
-            readers = [
-                stack.enter_context(closing(LaneReader(lanes[n::count], *options).reports(workers)))
-                for n in range(count)
-            ]
-            for epoch in itertools.count():
-                going, first_step, is_uneven = list(readers), step, False
-                while any(sizes := (read := self._step(going))[1]):
-                    if not (epoch or is_uneven or all(sizes)):
-                        is_uneven = True
-                        log.info(
-                            f"Lane {sizes.index(0)} of the stream has ended after step {step}. "
-                            "Batches are smaller until all lanes have, so that no sample is "
-                            "dropped or repeated."
-                        )
-                    step += 1
-                    yield read
-                if self._is_held_out:
-                    return
-                # A run may resume at the very end of an epoch.
-                if step == first_step and (epoch or not step):
-                    raise UserError(
-                        "data.train gives no batch from its start.\nCheck its files, and whether "
-                        "data.drop_last leaves any."
+        reads = [partial(read_lanes, lanes[n::count], *options) for n in range(count)]
+        return [in_worker(read) if workers else read() for read in reads]
+
+    def _steps(self, step: int, readers: list[Reports]) -> Iterator[_Step]:
+        for epoch in itertools.count():
+            going, first_step, is_uneven = list(readers), step, False
+            while any(sizes := (read := self._step(going))[1]):
+                if not (epoch or is_uneven or all(sizes)):
+                    is_uneven = True
+                    log.info(
+                        f"Lane {sizes.index(0)} of the stream has ended after step {step}. Batches "
+                        "are smaller until all lanes have, so that each sample comes once."
                     )
-                if not (epoch or self.source.lengths):
-                    log.info(f"The stream has ended after step {step}, and begins again.")
+                step += 1
+                yield read
+            if self._is_held_out:
+                return
+            # A run may resume at the very end of an epoch.
+            if step == first_step and (epoch or not step):
+                raise UserError("data.train gives no batch.\nCheck its files, and data.drop_last.")
+            if not (epoch or self.source.lengths):
+                log.info(f"The stream has ended after step {step}, and begins again.")
 
     def _step(self, going: list[Reports]) -> _Step:
         """Takes those readers out of `going` that have ended their epoch."""
@@ -296,8 +294,6 @@ class StreamFeed(Feed):
         """By their place in the batch, with those that other ranks have read for this one."""
         firsts = [0, *itertools.accumulate(sizes)]
         held = {n: s for lane in samples for n, s in enumerate(samples[lane], firsts[lane])}
-        if self._world.size == 1:
-            return held
         readers, lacking = np.repeat(self._rank_of_lane, sizes).tolist(), []
         for rank, plan in enumerate(self._plan_of_rank):
             spans = plan.spans_between(0, firsts[-1])

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from ...general_util import RunError, UserError, log, patched
 from ...general_util.patches import until_run_ends
 from ...general_util.seeding import Stream, derive, generators_in
 from ..hash_samples import content_of, identity_of
-from ..read_samples import StreamSource, read_by_workers, seed_generators
+from ..read_samples import StreamSource, map_in_workers, seed_generators
 
 BLOCK = 64
 _WORK_PER_COPY = 200  # So copying the stream's state takes half a percent of the time.
@@ -200,47 +201,47 @@ class Lane:
                 self._read_block()
 
 
-@dataclass
-class LaneReader:
-    """Reads the lanes of one process, a step at a time."""
+def read_lanes(
+    lanes: list[Lane],
+    shares: list[int],
+    places: dict[int, Place],
+    drop_last: bool,
+    allow_changed: bool,
+) -> Reports:
+    """Those of one process, a step at a time. `shares` has each lane's samples in a batch."""
+    for lane in lanes:
+        if place := places.get(lane.number):
+            yield from lane.seek(place, allow_changed)
+        else:
+            lane.begin(0)
+    while True:
+        step = LaneStep({}, {}, [])
+        for lane in lanes:
+            taken = lane.take(share := shares[lane.number])
+            if len(taken) >= (share if drop_last else 1):
+                step.samples[lane.number] = [sample for sample, _ in taken]
+                step.hashes.extend(key for _, key in taken if key is not None)
+            step.places[lane.number] = lane.report_place()
+        yield step
+        for lane in () if step.samples else lanes:
+            yield from lane.begin_next_epoch()
 
-    lanes: list[Lane]
-    shares: list[int]
-    """By lane number, its samples in a batch."""
-    places: dict[int, Place]
-    drop_last: bool
-    allow_changed: bool
 
-    def reports(self, workers: int) -> Reports:
-        if not workers:
-            return (yield from self._steps())
-        with closing(read_by_workers(self._next_packed, iter(int, 1), count=1, ahead=2)) as packed:
-            yield from map(unpack, packed)
+def in_worker(read: Callable[[], Reports]) -> Reports:
+    packed = map_in_workers(partial(_next_packed, read), itertools.count(), count=1, ahead=2)
+    with closing(packed):
+        yield from map(unpack, packed)
 
-    def _steps(self) -> Reports:
-        for lane in self.lanes:
-            if place := self.places.get(lane.number):
-                yield from lane.seek(place, self.allow_changed)
-            else:
-                lane.begin(0)
-        while True:
-            step = LaneStep({}, {}, [])
-            for lane in self.lanes:
-                taken = lane.take(share := self.shares[lane.number])
-                if len(taken) >= (share if self.drop_last else 1):
-                    step.samples[lane.number] = [sample for sample, _ in taken]
-                    step.hashes.extend(key for _, key in taken if key is not None)
-                step.places[lane.number] = lane.report_place()
-            yield step
-            for lane in () if step.samples else self.lanes:
-                yield from lane.begin_next_epoch()
 
-    def _next_packed(self, _request: int) -> Tensor:
-        if not hasattr(self, "_reports"):
-            # Otherwise a stream that splits itself among workers would leave samples out.
-            until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
-            self._reports = self._steps()
-        return pack(next(self._reports, None))
+def _next_packed(read: Callable[[], Reports], _request: int) -> Tensor:
+    return pack(next(_started_in_worker(read), None))
+
+
+@cache
+def _started_in_worker(read: Callable[[], Reports]) -> Reports:
+    # Otherwise a stream that splits itself among workers would leave samples out.
+    until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
+    return read()
 
 
 def pack(value: Any) -> Tensor:

@@ -76,7 +76,7 @@ def test_a_weighted_sampler_follows_the_seed_and_never_draws_a_held_out_sample()
 
 
 def test_a_sampler_finds_its_way_back_to_steps_that_it_no_longer_holds(monkeypatch):
-    monkeypatch.setattr("anyrank.data.order._WINDOW_SAMPLES", 4)
+    monkeypatch.setattr("anyrank.data.order.WINDOW_SAMPLES", 4)
     _, indices, _ = batches_of(*on("Rows", sampler("Rotating"), EPOCHS), steps=9)
     rotating = feeding.Rotating(ROWS)
     assert [n for batch in indices for n in batch] == [n for _ in range(3) for n in rotating]
