@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..general_util import UserError, log
+from ..general_util import UserError
 from ..general_util.distributed.world import World
 from ..general_util.seeding import Stream, derive
 from ..trainer.config import Settings, is_set, task_kind
@@ -67,7 +67,8 @@ def training_feed(
     if data.augment and isinstance(samples, DatasetSamples) and world.device.type != "cpu":
         samples = replace(samples, workers=data.num_workers)  # They crop while the device trains.
     order, plan = _ordered(samples, settings, world, plan)
-    options["lengths"] = lengths_of(samples, world) if trainer.group_by_length else None
+    if trainer.group_by_length:
+        options["lengths"] = _per_sample(samples, "lengths", _size, world, "group_by_length")
     # A callback may change a dataset between epochs, which only new workers would see.
     options["keeps_workers"] = not any(map(is_set, (settings.callbacks or {}).values()))
     return Feed(samples, plan, world.device, order, normalizer=normalizer, **options)
@@ -139,16 +140,6 @@ def _datasets_of(samples: Any) -> list[Any]:
     return samples.dataset.datasets if isinstance(samples.dataset, Mixture) else [samples.dataset]
 
 
-def lengths_of(samples: Any, world: World) -> np.ndarray:
-    lengths = _listed_or_measured(samples, "lengths", _size, world, "trainer.group_by_length")
-    if lengths.min() == lengths.max():
-        log.warning(
-            "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
-            "data.collate rather than in the dataset."
-        )
-    return lengths
-
-
 def counted_tokens_of(samples: Any, task: Any, world: World) -> Any:
     """For each sample, or one number where all are blocks of one length."""
     if all(isinstance(dataset, TokenBlocks) for dataset in _datasets_of(samples)):
@@ -157,10 +148,10 @@ def counted_tokens_of(samples: Any, task: Any, world: World) -> Any:
     def count(sample: Any) -> int:
         return int(task.count((samples.collate or default_collate)([sample])))
 
-    return _listed_or_measured(samples, "counted_tokens", count, world, "trainer.max_tokens")
+    return _per_sample(samples, "counted_tokens", count, world, "max_tokens")
 
 
-def _listed_or_measured(
+def _per_sample(
     samples: Any, name: str, measure: Callable[[Any], int], world: World, key: str
 ) -> np.ndarray:
     """The attribute `name`, if all datasets have it. Otherwise each rank measures a share."""
@@ -174,8 +165,8 @@ def _listed_or_measured(
         return np.concatenate(arrays, dtype=np.float64)[samples.indices]
     if len(samples) > _MAX_MEASURED_SAMPLES:
         raise UserError(
-            f"{key} measures at most {_MAX_MEASURED_SAMPLES:,} samples.\nLeave it out, or give the "
-            f"dataset a `{name}` list, with a number for each sample."
+            f"trainer.{key} measures at most {_MAX_MEASURED_SAMPLES:,} samples.\nLeave it out, or "
+            f"give the dataset a `{name}` list, with a number for each sample."
         )
     share = np.array_split(np.arange(len(samples)), world.size)[world.rank]
     numbers = [number for listed in samples.each(measure).scan(share, 64) for number in listed]

@@ -39,11 +39,10 @@ def test_grouping_pads_less_for_the_plain_loops_gradient(train, monkeypatch):
     assert sum(padded[True]) < 0.95 * sum(padded[False])
 
 
-def test_a_datasets_own_lengths_are_used_and_checked(train, monkeypatch, capsys):
+def test_a_datasets_own_lengths_are_used_and_checked(train, monkeypatch):
     count = len(lab.Signals())
     monkeypatch.setattr(lab.Signals, "lengths", [3] * count, raising=False)
     train(*GROUPED)
-    assert "all samples have one length" in capsys.readouterr().out
     monkeypatch.setattr(lab.Signals, "lengths", [3] * (count - 1))
     with pytest.raises(UserError, match="a number for each"):
         train(*GROUPED)
