@@ -374,10 +374,6 @@ def log_splits(info: DataInfo, is_stream: bool) -> None:
         log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
     if info.classes and info.class_counts:
         log.info(describe_classes(info.classes, info.class_counts, info.positive))
-    elif info.target_means and info.encoding and info.encoding["task"] == "binary":
-        for label, share in zip(info.encoding["targets"], info.target_means, strict=True):
-            counts = [round(trained * (1 - share)), round(trained * share)]
-            log.info(f"Label {label['name']!r}. {describe_classes(label['categories'], counts, 1)}")
     for name, found in (info.overlap or {}).items():
         if found["share"]:
             say = log.warning if found["is_leak"] else log.info
