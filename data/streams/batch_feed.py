@@ -270,7 +270,7 @@ class StreamFeed(Feed):
     def _step(self, going: list[Reports]) -> _Step:
         """Takes those readers out of `going` that have ended their epoch."""
         samples, awaited = dict[int, list[Any]](), list(going)
-        # The ranks meet at least every few seconds, so a long rereading is taken for no hang.
+        # The ranks meet after every block, so a long rereading is taken for no hang.
         while True:
             with unless_stalled(self.source.key, self._timeout_s):
                 reports = {reader: report for reader in awaited if (report := next(reader))}

@@ -190,11 +190,8 @@ class Lane:
     def _reread(self, first_epoch: int, epoch: int, count: int) -> Iterator[None]:
         """A new stream, from the start of `first_epoch` to `count` samples into `epoch`."""
         self.begin(first_epoch)
-        due = 0.0
         while self._epoch < epoch or (self._read < count and not self._has_ended):
-            if time.monotonic() >= due:
-                yield
-                due = time.monotonic() + 1
+            yield
             if self._has_ended:
                 self.begin(self._epoch + 1, rebuild=False)
             else:
