@@ -128,8 +128,6 @@ class CustomDatasets(Source):
         size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
         for targets in map(self._targets_of, samples.scan(np.arange(len(samples)), size)):
             labels |= set(targets.long().unique().tolist()) - {ignored}
-            if max(labels, default=0) > _HIGHEST_CLASS:
-                break
         *_, below, highest = [0, 0, *sorted(labels)]
         is_void = highest == 255 and below < 250 and targets[0].numel() > 1  # In a mask.
         if is_needed and (is_void or highest > min(2 * below + 100, _HIGHEST_CLASS)):
