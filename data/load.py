@@ -343,8 +343,9 @@ def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -
         stream = samples.stream
         if stream and (name in differing if everyone[0].repeats else stream.asks_for_rank):
             raise UserError(
-                f"{stream.key} gives other samples on each rank.\nTake no rank into account, and "
-                "give every node the same files. To share the reading, use data.lanes."
+                f"{stream.key} gives other samples on each rank, and anyrank splits each batch "
+                "over the ranks itself.\nTake no rank into account, and give every node the same "
+                "files. To share the reading, split by `lane` and `lanes`, and set data.lanes."
             )
 
 

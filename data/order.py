@@ -238,8 +238,9 @@ class SamplerOrder:
             checksum, (places, sizes) = next(self._coming)
             if _checksum(places, sizes) != checksum:
                 raise UserError(
-                    f"{self._key} gives another order each time that it is built.\nDraw from a "
-                    "global generator or one that it holds, and do not depend on training."
+                    f"{self._key} gives another order each time that it is built, so the run could "
+                    "not resume.\nDraw from a global generator or from one that the sampler holds, "
+                    "and let the order depend on the epoch but not on training."
                 )
             # The step that is being trained may lie in the stretch that was asked for before.
             dropped = min(max(start - 3 * WINDOW_SAMPLES - self._first, 0), len(self._kept))
