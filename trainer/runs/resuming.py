@@ -191,6 +191,12 @@ def _changed_settings(run: StoredRun, job: Job, length: Length, is_over: bool) -
     # A key that the run's config lacks had no value that could differ.
     keys = [k for k in before | after if k in before or not is_within(k, "trainer")]
     keys = [key for key in keys if is_within(key, *counted)]
+    # Another metric has another best step. Leaving it out matters only if it chose the weights.
+    for key in ("optimized_metric", "optimized_mode") if is_over else ():
+        asked = getattr(job.settings, key)
+        matters = asked not in (None, "auto") or run.stored.final_step != run.stored.step
+        if matters and asked != run.record[key]:
+            keys.append(key)
     return differences(*({key: flat.get(key) for key in keys} for flat in (before, after)))
 
 

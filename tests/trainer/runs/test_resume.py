@@ -234,6 +234,17 @@ def test_another_optimized_metric_starts_its_own_record(train):
     )
 
 
+def test_a_finished_run_does_not_stand_for_another_optimized_metric(train, capsys):
+    job = [*SMOOTH, "data.val_fraction=0.2", "trainer.final_weights=best"]
+    job.append(f"run_dir={train(*job).path}")
+    for key, value in (("optimized_metric", "val/loss"), ("optimized_mode", "min")):
+        with pytest.raises(UserError, match=rf"other settings:\n  {key}: .* -> {value}\n"):
+            train(*job, f"{key}={value}")
+    for same in ([], ["optimized_metric=val/acc", "optimized_mode=max"]):
+        train(*job, *same)
+        assert "already finished" in capsys.readouterr().out
+
+
 def test_a_relative_init_from_means_the_same_wherever_the_run_resumes(
     train, reference, tmp_path, monkeypatch
 ):
