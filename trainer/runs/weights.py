@@ -394,6 +394,8 @@ def load_weights(
 def _mismatch(problems: dict[str, str], source: Path, skip: Sequence[str] | None) -> UserError:
     listed = some_of(list(problems.values()), _LISTED)
     advice = "Choose the model, and the data, that they were trained with."
+    if any(".lora_" in name for name in problems):
+        advice = "To change model.lora, set model.path to the run's whole huggingface export."
     patterns = dict.fromkeys(f"{n.rpartition('.')[0]}.*" if "." in n else n for n in problems)
     if skip is not None and len(patterns) <= _LISTED:
         override = f"init_skip={json.dumps([*skip, *patterns], separators=(',', ':'))}"
