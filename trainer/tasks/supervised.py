@@ -88,13 +88,15 @@ class Regression(OutputTask):
             values[f"mae{ending}"] = Ratio(errors.abs(), len(errors) / column.std)
         if self.feeds_metrics:
             values["metric_inputs"] = self._in_units(predicted), self._in_units(targets)
-            values[COMPARED] = predicted, targets  # In fp32, a large mean would round errors away.
+            values[COMPARED] = predicted, targets  # r2 needs no units, and is then exact on MPS.
         return values
 
     def _in_units(self, values: Tensor) -> Tensor:
         if self._columns:
-            stds, means = torch.tensor([(c.std, c.mean) for c in self._columns.values()]).T
-            values = values * stds.to(values) + means.to(values)
+            # In fp32, a large mean would round the errors away. MPS has nothing wider.
+            values = values if values.is_mps else values.double()
+            stds, means = values.new_tensor([(c.std, c.mean) for c in self._columns.values()]).T
+            values = values * stds + means
         return _for_metrics(values)
 
     def derived_values(self, means: dict[str, float]) -> dict[str, float]:

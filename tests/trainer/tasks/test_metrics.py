@@ -181,6 +181,12 @@ def test_amounts_are_compared_with_the_training_mean(train, table, tmp_path, cap
     assert "no better" not in capsys.readouterr().out
 
 
+def test_a_users_metric_sees_small_errors_in_large_amounts(train, table):
+    error = "+metrics.error._target_=torchmetrics.MeanAbsoluteError"
+    run = train(*table, "data.target=amount", "data.drop=label", error)
+    assert run.metrics["val/error"] == pytest.approx(run.metrics["val/mae"], rel=1e-4)
+
+
 def test_a_users_metric_replaces_the_one_of_its_name(train, table):
     run = train(*table, "+metrics.f1={_target_:torchmetrics.F1Score,task:binary}")
     assert run.metrics["val/f1"] > 0.9  # That of the common class, which is class 1.
