@@ -5,7 +5,6 @@ keys and `trainer.device`, or None. They join ranks that a launcher started, and
 """
 
 import os
-import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -58,8 +57,7 @@ def print_rank_0(msg: object, rank: int | None = None) -> None:
 
 def print_all_ranks(tag: str, value: object, rank: int | None = None) -> None:
     """Print one whole line from each rank that calls it. It waits for no other rank."""
-    sys.stdout.write(f"[rank {_current_rank(rank)}] {tag}: {value}\n")
-    sys.stdout.flush()
+    print(f"[rank {_current_rank(rank)}] {tag}: {value}\n", end="", flush=True)
 
 
 def get_pipeline_parallel_world_size() -> int:
@@ -81,11 +79,9 @@ def prepare_distributed_sampler(
 
     Like any DistributedSampler, it needs `set_epoch`, and repeats samples to even the ranks out.
     """
-    size, rank = 1, 0
-    if dist.is_initialized():
-        groups = fairscale_groups()
-        group = groups.get_data_parallel_group() if groups else None
-        size, rank = dist.get_world_size(group), dist.get_rank(group)
+    size, rank = (None, None) if dist.is_initialized() else (1, 0)  # None stands for all ranks.
+    if groups := fairscale_groups():
+        size, rank = groups.get_data_parallel_world_size(), groups.get_data_parallel_rank()
     return DistributedSampler(dataset, size, rank, shuffle=shuffle, seed=random_seed)
 
 
@@ -96,9 +92,8 @@ def _current_rank(given: int | None) -> int:
 
 
 def _topology(cfg: Config) -> Topology:
-    keys = ("nnodes", "node_rank", "init_method")
-    nnodes, node_rank, init_method = (setting(cfg, f"dist.{key}") for key in keys)
-    topology = read_topology(os.environ, nnodes, node_rank, init_method, *launcher_pids()[:1])
+    place = [setting(cfg, f"dist.{key}") for key in ("nnodes", "node_rank", "init_method")]
+    topology = read_topology(os.environ, *place, *launcher_pids()[:1])
     nproc = setting(cfg, "dist.nproc", 1)
     if topology.launcher == "none" and nproc != topology.local_world_size:
         raise UserError(

@@ -20,9 +20,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
 from .. import print_error
+from ..compat import count_collectives
 from .failure import MISTAKE, Failure
 from .processes import exit_now
-from .rendezvous import Channel
+from .rendezvous import Channel, Meeting
 
 Counts = dict[str, int]
 """How many collectives a rank has started, by process group."""
@@ -54,12 +55,12 @@ def collective_timeout(timeout_s: float) -> float:
 
 
 class Heartbeats:
-    """What has been heard from some ranks, and when."""
+    """What has been heard from the ranks that have not left, and when."""
 
     def __init__(self, ranks: Iterable[int], timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._now = self._changed_at = 0.0
-        self._heard_at = dict.fromkeys(ranks, 0.0)
+        self.heard_at = dict.fromkeys(ranks, 0.0)
         self._counts: dict[int, Counts] = {}
 
     def advance(self, seconds: float) -> None:
@@ -67,12 +68,12 @@ class Heartbeats:
         self._now += min(seconds, 1.0)
 
     def hear(self, rank: int, counts: Counts) -> None:
-        self._heard_at[rank] = self._now
+        self.heard_at[rank] = self._now
         if counts != self._counts.get(rank):
             self._counts[rank], self._changed_at = counts, self._now
 
     def forget(self, rank: int) -> None:
-        self._heard_at.pop(rank, None)
+        self.heard_at.pop(rank, None)
         self._counts.pop(rank, None)
 
     @property
@@ -82,7 +83,7 @@ class Heartbeats:
     @property
     def is_hung(self) -> bool:
         """Ranks that have all started the same collectives are busy, and may take any time."""
-        silence_s = self._now - min(self._heard_at.values(), default=self._now)
+        silence_s = self._now - min(self.heard_at.values(), default=self._now)
         if silence_s > max(self._timeout_s, ANSWER_S) + _heartbeat_interval(self._timeout_s):
             return True
         return self.is_stalled and bool(_ranks_ahead(self._counts))
@@ -137,19 +138,12 @@ def describe_hang(
 class Lifeline:
     """A rank's thread that exchanges heartbeats and failures with rank 0."""
 
-    def __init__(
-        self,
-        rank: int,
-        channels: dict[int, Channel],
-        hosts: list[str],
-        timeout_s: float,
-        count_collectives: Callable[[], Counts],
-        on_failure: Reporter | None,
-    ) -> None:
-        self._on_failure = on_failure or self._announce
+    def __init__(self, rank: int, met: Meeting, timeout_s: float, report: Reporter | None) -> None:
+        channels, self._hosts = met
+        self._on_failure = report or self._announce
         self.first_failure: Failure | None = None
-        self._rank, self._hosts, self._peers = rank, hosts, channels
-        self._timeout_s, self._count_collectives = timeout_s, count_collectives
+        self._rank, self._timeout_s = rank, timeout_s
+        self._peers = list(channels.values()) if rank == 0 else []
         self._main_thread = threading.get_ident()
         self._local_error: str | None = None
         self._has_failed = threading.Event()
@@ -199,9 +193,8 @@ class Lifeline:
             self._to_rank_0.send(message)
 
     def _tell_peers(self, message: dict[str, Any]) -> None:
-        if self._rank == 0:
-            for channel in self._peers.values():
-                channel.send(message)
+        for channel in self._peers:
+            channel.send(message)
 
     def _watch(self) -> None:
         try:
@@ -237,19 +230,19 @@ class Lifeline:
 
     def _first_failure(self) -> Failure | None:
         """None once all have left. Rank 0 listens to every rank, and the others to rank 0."""
-        staying, heartbeats = set(self._heard), Heartbeats(self._heard, self._timeout_s)
+        heartbeats = Heartbeats(self._heard, self._timeout_s)
         looked_at, beat_at = time.monotonic(), 0.0
         interval = _heartbeat_interval(self._timeout_s)
-        while staying:
+        while heartbeats.heard_at:
             if time.monotonic() >= beat_at:
                 self._tell_peers({"heartbeat": {}})
                 with self._sending:
                     if not self._has_left:
-                        self._tell_rank_0({"heartbeat": self._count_collectives()})
+                        self._tell_rank_0({"heartbeat": count_collectives()})
                 beat_at = time.monotonic() + interval
             for rank, message in self._receive(min(interval, _TICK_S)):
                 if message is None:
-                    if rank in staying:
+                    if rank in heartbeats.heard_at:
                         return self._death_of(rank, heartbeats.is_stalled)
                 elif "failure" in message:
                     return Failure(**message["failure"])
@@ -260,7 +253,6 @@ class Lifeline:
                 elif "question" in message:
                     self._tell_rank_0({"answer": asdict(self._stack_report())})
                 else:
-                    staying.discard(rank)
                     heartbeats.forget(rank)
             if (elapsed := time.monotonic() - looked_at) >= min(interval, _TICK_S):
                 looked_at += elapsed
@@ -290,16 +282,17 @@ class Lifeline:
             ),
         ]
         return StackReport(
-            self._count_collectives(),
+            count_collectives(),
             is_communicating=bool(error or _COMMUNICATING.search(main[-1].filename)),
             place="".join(main.format()[-_FRAMES_SHOWN:]).rstrip(),
             stacks="\n".join(sections)[:_MAX_STACK_CHARACTERS],
         )
 
     def _ask_all(self) -> dict[int, StackReport]:
+        """Only rank 0 has others to ask."""
         answers = {self._rank: self._stack_report()}
         self._tell_peers({"question": True})
-        deadline = time.monotonic() + (ANSWER_S if self._rank == 0 else 0)
+        deadline = time.monotonic() + ANSWER_S
         while len(answers) < len(self._selector.get_map()) and time.monotonic() < deadline:
             for rank, message in self._receive(_TICK_S):
                 if message and "answer" in message:

@@ -132,12 +132,9 @@ def as_launcher() -> dict[str, str]:
 
 
 def is_alive(pid: int) -> bool:
-    try:
+    with suppress(psutil.Error):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return True
+    return psutil.pid_exists(pid)
 
 
 def choose_threads(
@@ -161,9 +158,7 @@ def choose_threads(
 
 def count_cores() -> tuple[int, int]:
     """The cores that this process may use, and the node's physical cores."""
-    usable = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        usable = len(os.sched_getaffinity(0))
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         usable = min(usable, max(1, int(quota) // int(period)))

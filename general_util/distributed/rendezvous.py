@@ -4,20 +4,18 @@ Rank 0 greets with a token of the job, so where no port is fixed it can take any
 derived from the job, and the others can tell it from a stranger. Imports no torch.
 """
 
-import hashlib
 import itertools
 import json
 import os
 import random
 import resource
 import socket
-import struct
 import time
 import weakref
 from contextlib import suppress
 from typing import Any
 
-from .. import RunError, UserError
+from .. import RunError, UserError, json_sha256
 from .topology import Topology
 
 # Below the range from which Linux numbers outgoing connections.
@@ -61,12 +59,12 @@ class Channel:
         """A lost peer is no error here: `receive` reports it."""
         body = json.dumps(message).encode()
         with suppress(OSError):
-            self.socket.sendall(struct.pack("!I", len(body)) + body)
+            self.socket.sendall(len(body).to_bytes(4) + body)
 
     def receive(self) -> dict[str, Any] | None:
         """The next message, or None if the peer is gone or is not one of ours."""
         try:
-            (size,) = struct.unpack("!I", self._read(4))
+            size = int.from_bytes(self._read(4))
             message = json.loads(self._read(size)) if size <= _MAX_MESSAGE_BYTES else None
         except (OSError, ValueError):
             return None
@@ -95,8 +93,9 @@ def listen(topology: Topology, port: int) -> socket.socket:
     host = topology.master_addr if topology.is_loopback else ""
     dual = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual or ":" in host else socket.AF_INET
-    options: Any = {"family": family, "dualstack_ipv6": dual, "backlog": socket.SOMAXCONN}
-    return socket.create_server((host, port), **options)
+    return socket.create_server(
+        (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
+    )
 
 
 def meet(topology: Topology, timeout_s: float) -> Meeting:
@@ -105,10 +104,8 @@ def meet(topology: Topology, timeout_s: float) -> Meeting:
         return {}, [socket.gethostname()]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # The first is usually 1,024.
     wanted = _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_PEER * topology.world_size
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    token = hashlib.sha256(f"token:{topology.job_key}".encode()).hexdigest()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+    token = json_sha256(topology.job_key)
     return (_accept_peers if topology.rank == 0 else _connect_to_rank_0)(topology, token, timeout_s)
 
 
@@ -155,7 +152,6 @@ def _accept_peers(topology: Topology, token: str, timeout_s: float) -> Meeting:
                     f"which does not fit this job of {topology.world_size}.\n"
                     "Give every node its own rank, and the same counts of nodes and processes."
                 )
-                channel.send({"problem": problem})
             channel.socket.settimeout(None)
             channels[hello["rank"]], hosts[hello["rank"]] = channel, hello["host"]
     names = [hosts[rank] for rank in sorted(hosts)]
@@ -173,26 +169,25 @@ def _connect_to_rank_0(topology: Topology, token: str, timeout_s: float) -> Meet
     for port in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle(ports)):
         try:
             channel = Channel(socket.create_connection((topology.master_addr, port), _GREETING_S))
-        except OSError as error:
-            reason = error.strerror or str(error)
-            time.sleep(0.1 / len(ports))
-            continue
-        if channel.receive() != {"token": token}:
+            if channel.receive() == {"token": token}:
+                break
             channel.close()
             reason = "something else listens there"
-            time.sleep(0.1)
-            continue
-        place = {"rank": topology.rank, "world_size": topology.world_size}
-        channel.send({"token": token, "host": socket.gethostname(), **place})
-        channel.socket.settimeout(timeout_s + _GREETING_S)
-        if (answer := channel.receive()) is None:
-            raise RunError(f"rank 0 at {topology.master_addr}:{port} left before all had arrived.")
-        if answer["problem"]:
-            raise RunError(answer["problem"]) if topology.shows_errors else SystemExit(1)
-        channel.socket.settimeout(None)
-        return {0: channel}, answer["hosts"]
-    raise RunError(
-        f"rank {topology.rank} did not find rank 0 at {topology.master_addr}:{ports[0]} within "
-        f"dist.timeout_s={timeout_s:g} ({reason}).\nCheck that rank 0 was started, and set "
-        "MASTER_ADDR to a name of its node that this one can reach."
-    )
+        except OSError as error:
+            reason = error.strerror or str(error)
+        time.sleep(0.1 / len(ports))
+    else:
+        raise RunError(
+            f"rank {topology.rank} did not find rank 0 at {topology.master_addr}:{ports[0]} within "
+            f"dist.timeout_s={timeout_s:g} ({reason}).\nCheck that rank 0 was started, and set "
+            "MASTER_ADDR to a name of its node that this one can reach."
+        )
+    place = {"rank": topology.rank, "world_size": topology.world_size}
+    channel.send({"token": token, "host": socket.gethostname(), **place})
+    channel.socket.settimeout(timeout_s + _GREETING_S)
+    if (answer := channel.receive()) is None:
+        raise RunError(f"rank 0 at {topology.master_addr}:{port} left before all had arrived.")
+    if answer["problem"]:
+        raise RunError(answer["problem"]) if topology.shows_errors else SystemExit(1)
+    channel.socket.settimeout(None)
+    return {0: channel}, answer["hosts"]

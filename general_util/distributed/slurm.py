@@ -10,7 +10,6 @@ from functools import cache
 from .. import RunError
 from .topology import Environment
 
-_COMMAND_TIMEOUT_S = 30
 _NO_CONFIG = re.compile("could not establish a configuration source|DNS SRV lookup failed", re.I)
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 
@@ -19,15 +18,14 @@ class SlurmError(RunError):
     """A SLURM command is missing, failed or did not answer."""
 
 
-def command(*arguments: str) -> str:
+def command(*words: str) -> str:
     try:
-        done = subprocess.run(arguments, input=b"", capture_output=True, timeout=_COMMAND_TIMEOUT_S)
+        done = subprocess.run(words, input="", capture_output=True, errors="replace", timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise SlurmError(f"{arguments[0]} did not answer: {error}") from error
-    output, errors = (text.decode(errors="replace") for text in (done.stdout, done.stderr))
+        raise SlurmError(f"{words[0]} did not answer: {error}") from error
     if done.returncode:
-        raise SlurmError(f"{arguments[0]} failed: {(errors or output).strip()}")
-    return output
+        raise SlurmError(f"{words[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout
 
 
 def on_cluster(cluster: str | None) -> list[str]:
@@ -48,7 +46,7 @@ def list_partitions(cluster: str | None) -> dict[str, Partition] | None:
     if not (shutil.which("sbatch") and shutil.which("sinfo")):
         return None
     try:
-        rows = _table("sinfo", "--exact", "--format=%P|%c|%G", *on_cluster(cluster))
+        rows = _table("sinfo", cluster, "%P|%c|%G", "--exact")
     except SlurmError as error:
         named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
         if not named and _NO_CONFIG.search(str(error)):
@@ -67,15 +65,14 @@ def list_partitions(cluster: str | None) -> dict[str, Partition] | None:
 
 def list_jobs(cluster: str | None = None) -> dict[str, tuple[str, str]]:
     """The state and the reason of each of this user's jobs, from one call to the controller."""
-    options = ("--all", "--states=all", f"--user={os.getuid()}")
-    rows = _table("squeue", *options, "--format=%i|%T|%r", *on_cluster(cluster))
+    rows = _table("squeue", cluster, "%i|%T|%r", "--all", "--states=all", f"--user={os.getuid()}")
     return {job_id: (state, reason) for job_id, state, reason in rows}
 
 
-def _table(program: str, *arguments: str) -> list[list[str]]:
+def _table(program: str, cluster: str | None, columns: str, *options: str) -> list[list[str]]:
     """Rows of three columns. With --clusters, lines that name the cluster come between them."""
-    lines = command(program, "--noheader", *arguments).splitlines()
-    return [line.split("|", 2) for line in lines if line.count("|") >= 2]
+    text = command(program, "--noheader", f"--format={columns}", *options, *on_cluster(cluster))
+    return [line.split("|", 2) for line in text.splitlines() if line.count("|") >= 2]
 
 
 def poll_interval(waited_s: float) -> float:

@@ -181,8 +181,7 @@ def read_topology(
         key, port = f"{key}:{launcher_pid}", None  # Every deepspeed command defaults to one port.
     elif launcher == "none" and world_size == 1 and not init_method:
         address, port = LOOPBACK, None
-    if not address:
-        address = LOOPBACK if one_node else _first_slurm_host(launcher, env)
+    address = address or (LOOPBACK if one_node else _first_slurm_host(launcher, env))
     if port is not None and not 0 < port < 65536:
         raise UserError(f"MASTER_PORT={port} is not a port.\nUse a number from 1 to 65535.")
     return Topology(launcher, rank, world_size, local_rank, local_size, address, port, key)
@@ -207,28 +206,25 @@ def parse_init_method(init_method: str | None) -> tuple[str | None, int | None]:
 
 def _ranks(launcher: str, env: Environment, nnodes: int | None, node_rank: int | None) -> list[int]:
     """Rank, world size, local rank and local world size."""
-
-    def read(*names: str) -> list[int]:
-        return [_integer(env, name) for name in names]
-
     if launcher in ("torchrun", "deepspeed", "environment"):
-        rank, size, local = read("RANK", "WORLD_SIZE", "LOCAL_RANK")
+        rank, size, local = (_integer(env, name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         local_size = _integer(env, "LOCAL_WORLD_SIZE", _integer(env, "LOCAL_SIZE", local + 1))
         return [rank, size, local, local_size]
     if launcher == "mpirun":
         names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-        return read(*(f"OMPI_COMM_WORLD_{name}" for name in names))
+        return [_integer(env, f"OMPI_COMM_WORLD_{name}") for name in names]
     if launcher == "submitit_local":
-        return read("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS") * 2
+        return [_integer(env, f"SUBMITIT_LOCAL_{name}") for name in ("GLOBALID", "NTASKS")] * 2
     if launcher == "slurm":
-        rank, size, local = read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+        rank, size = _integer(env, "SLURM_PROCID"), _integer(env, "SLURM_STEP_NUM_TASKS")
         counts = tasks_per_node(env, size)
-        return [rank, size, local, counts[min(_integer(env, "SLURM_NODEID", 0), len(counts) - 1)]]
+        local_size = counts[min(_integer(env, "SLURM_NODEID", 0), len(counts) - 1)]
+        return [rank, size, _integer(env, "SLURM_LOCALID"), local_size]
     if launcher == "pods":
         # Newer Kubeflow counts processes in WORLD_SIZE, and pods in PET_NNODES.
         node_rank = _integer(env, "PET_NODE_RANK" if "PET_NODE_RANK" in env else "RANK")
-        return [node_rank, *read("PET_NNODES" if "PET_NNODES" in env else "WORLD_SIZE"), 0, 1]
-    if (nnodes or 1) > 1 and node_rank is None:
+        nnodes = _integer(env, "PET_NNODES" if "PET_NNODES" in env else "WORLD_SIZE")
+    elif (nnodes or 1) > 1 and node_rank is None:
         raise UserError(
             f"dist.nnodes={nnodes}, but nothing says which node this is.\nGive each node its "
             "dist.node_rank, from 0, and all the same dist.init_method=tcp://FIRST_NODE:PORT."

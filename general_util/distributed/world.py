@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from .. import RunError, UserError, patched
 from ..accelerator import Accelerator, accelerator_of, find_device
-from ..compat import count_collectives, default_group_timeout, serve_store
+from ..compat import default_group_timeout, serve_store
 from ..files import reporting_progress
 from ..logger import logging_as
 from .failure import FAILED, Failure
@@ -152,15 +152,12 @@ def joined(
     grouped = topology.world_size > 1 or deepspeed or setting(cfg, "engine.name") == "fsdp"
     with logging_as(topology.rank), default_group_timeout(timeout), ExitStack() as stack:
         store = stack.enter_context(_store(topology, channels, timeout)) if grouped else None
-        lifeline = Lifeline(
-            topology.rank, channels, hosts, timeout_s, count_collectives, on_failure
-        )
+        lifeline = Lifeline(topology.rank, (channels, hosts), timeout_s, on_failure)
         stack.callback(lifeline.close)
         try:
             device = find_device(setting(cfg, "trainer.device", "auto"), topology, backend)
             if device.type == "mps" and grouped:
-                advice = "Use engine=ddp, or trainer.device=cpu."
-                raise UserError(f"FSDP and DeepSpeed do not run on trainer.device=mps.\n{advice}")
+                raise UserError("FSDP and DeepSpeed do not run on mps.\nUse engine=ddp or the CPU.")
             if backend == "nccl" and device.type != "cuda":
                 raise UserError(f"dist.backend=nccl needs CUDA, not {device}.\nUse gloo.")
             backend = backend or ("nccl" if device.type == "cuda" else "gloo")
@@ -304,8 +301,7 @@ def gloo_interface(outward: str | None) -> str | None:
         if not _plain(str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])).is_loopback:
             return None
     for name, addresses in psutil.net_if_addrs().items():
-        ips = [a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
-        if any(str(_plain(ip)) == outward for ip in ips):
+        if any(each.address.partition("%")[0] == outward for each in addresses):
             return name
     return None
 

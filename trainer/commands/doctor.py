@@ -20,7 +20,7 @@ _VARIABLES = """
 _PAYLOAD_BYTES = 32 * 2**20
 
 
-def run_doctor(world: World) -> int:
+def run_doctor(_job: object, world: World) -> int:
     topology, mesh, device = world.topology, world.mesh, world.device
     variables = " ".join(f"{n}={os.environ[n]}" for n in _VARIABLES.split() if n in os.environ)
     line = (
@@ -33,7 +33,6 @@ def run_doctor(world: World) -> int:
         total = torch.ones(8, device=device).sum().item()
         print_rank_0(f"One rank, so nothing to all-reduce; {device} adds 8 ones to {total:g}. OK")
         return 0
-
     ranks = torch.tensor([world.rank], device=device)
     dist.all_reduce(ranks)
     if (total := int(ranks)) != (expected := sum(range(world.size))):

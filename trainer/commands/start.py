@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ...general_util import UserError, log, patched, print_error, write_text
@@ -24,7 +24,7 @@ from ...general_util.logger import tolerating_closed_output
 from ..config import DistSettings, Job
 from ..config.secrets import describe_secrets
 from ..engines import traits_of
-from ..launch.fork_server import PRELOADED, ForkServer, supervise
+from ..launch.fork_server import ForkServer, preload, supervise
 from ..launch.parallel import stays_in_process
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
 from ..runs import code, open_run, pinning, resuming
@@ -37,11 +37,10 @@ if TYPE_CHECKING:
 NO_SLURM = "There is no SLURM cluster here, so this runs on this machine."
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
 _OTHER_JOBS = {
-    "evaluate": (".evaluate_job", "run_evaluation"),
-    "replay": (".replay_step", "run_replay"),
-    "doctor": (".doctor", "run_doctor"),
+    "evaluate": "evaluate_job:run_evaluation",
+    "replay": "replay_step:run_replay",
+    "doctor": "doctor:run_doctor",
 }
-_MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
 
 
 def wants_slurm(dist: DistSettings) -> bool:
@@ -107,9 +106,8 @@ def run_here(
     # A module that registers something cannot be imported twice in one process.
     isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
     if count > 1 or isolated:
-        with (signals := StopSignals()).listening(), closing(ForkServer()) as new_server:
-            result = supervise(job, topology.fanned_out(count), server or new_server, signals)
-        return result.report()
+        with (signals := StopSignals()).listening(), closing(ForkServer()) as own:
+            return supervise(job, topology.fanned_out(count), server or own, signals).report()
     with code.importing_from(job), ExitStack() as thawing:
         # An attempt's tensors lie in cycles. Collecting is quick while torch's objects are frozen.
         while isinstance(outcome := _run_rank(job, topology, raises, thawing), Job):
@@ -162,7 +160,7 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
         ExitStack() as stack,
     ):
         try:
-            _import_torch(thawing, job.kind)
+            preload(job.kind, thawing)
             from ...general_util.distributed.world import joined
             from ...general_util.seeding import keeping_generators
             from . import attempt as training
@@ -187,22 +185,6 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
             return failures[0].status
 
 
-def _import_torch(stack: ExitStack, kind: str) -> None:
-    """That makes a million lasting objects, which the collector would scan over and over."""
-    gc.disable()
-    try:
-        # Optimizers import torch's compiler, which is slow, and an evaluation does without.
-        for name in (n for n in PRELOADED if (kind, n) != ("evaluate", "torch._dynamo")):
-            import_module(name)
-    finally:
-        # A fork server has frozen them already, and thawing would copy their pages.
-        # Counting the frozen ones is slow, so that comes second.
-        if len(gc.get_objects()) > _MANY_OBJECTS > gc.get_freeze_count():
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        gc.enable()
-
-
 def _do_the_work(job: Job, world: "World", attempt: "Attempt | None") -> int:
     from ...general_util.accelerator import mention_idle_gpus
 
@@ -213,9 +195,7 @@ def _do_the_work(job: Job, world: "World", attempt: "Attempt | None") -> int:
             if not traits_of(job.settings).drives_all_gpus:
                 mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
             return attempt.run(world)
-        module, function = _OTHER_JOBS[job.kind]
-        run = getattr(import_module(module, __package__), function)
-        return run(world) if job.kind == "doctor" else run(job, world)
+        return resolve_name(f"{__package__}.{_OTHER_JOBS[job.kind]}")(job, world)
     except SystemExit as error:
         raise RuntimeError(f"sys.exit({error.code!r}) was called during the run") from error
 

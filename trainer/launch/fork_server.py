@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -29,31 +29,20 @@ import psutil
 from ...general_util import print_error
 from ...general_util.distributed import processes
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.processes import (
-    REQUEUE_SIGNALS,
-    STOP_SIGNALS,
-    StopSignals,
-    as_launcher,
-)
+from ...general_util.distributed.processes import REQUEUE_SIGNALS, STOP_SIGNALS, StopSignals
 from ...general_util.distributed.topology import Topology
 from ...general_util.user_code import note_sources
 from ..config import Job
 from ..config.schema import HUGGINGFACE, TIMM
-from ..runs.resuming import has_reached_target
-from ..runs.run_folder import is_claimed
-from ..runs.stored_run import record_death
+from ..runs import resuming, run_folder, stored_run
 from .ranks import JOB_VARIABLE, child_command
 
 # The ranks end each other. This is for one that is frozen, or dies before they have met.
 GRACE_S = 15
 _POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
-PRELOADED = (
-    "numpy.ma",
-    "torch._dynamo",
-    "anyrank.trainer.commands.start",
-    "anyrank.trainer.commands.attempt",
-)
+_PRELOADED = ("numpy.ma", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
+_MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
 _PRELOADED_FOR_MODELS = {
     TIMM: ("timm",),
     HUGGINGFACE: (
@@ -63,14 +52,15 @@ _PRELOADED_FOR_MODELS = {
     ),
 }
 _GPU_FILES = {"/dev/nvidia-uvm", "/dev/kfd"}
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_MAX_LINE_BYTES = 2**20
 
 
 class ForkServer:
     """The launcher's handle on the server, which starts when the first job needs it."""
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._inherited: object = None
+    _process: "subprocess.Popen[bytes] | None" = None
+    _inherited: object = None
 
     def begin_importing(self, job: Job) -> None:
         """Start a server for this job, unless there is one, and do not wait for it."""
@@ -89,7 +79,7 @@ class ForkServer:
             self._process = subprocess.Popen(command, pass_fds=[server_end.fileno()])
         library = _PRELOADED_FOR_MODELS.get(job.settings.model["_target_"], ())
         with suppress(OSError):
-            self._connection.send((paths, [*PRELOADED, *library]))
+            self._connection.send((paths, library))
 
     def usable_gpus(self, job: Job, signals: StopSignals) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
@@ -178,7 +168,7 @@ def serve(descriptor: int, forks: bool, run_job: Callable[[], None]) -> None:
     with Connection(descriptor) as launcher:
         try:
             variables = dict(os.environ)
-            if forks and not _preload(*launcher.recv()):
+            if forks and not _prepare_to_fork(*launcher.recv()):
                 os.execve(sys.executable, _server_command(descriptor, forks=False), variables)
             os.set_inheritable(descriptor, False)
             _answer_requests(launcher, forks)
@@ -194,24 +184,36 @@ def serve(descriptor: int, forks: bool, run_job: Callable[[], None]) -> None:
         raise
 
 
-def _preload(import_paths: list[str], modules: list[str]) -> bool:
-    """Import the modules, and say whether this process is still safe to fork."""
+def preload(kind: str, thawing: ExitStack) -> None:
+    """Import what a job needs, whose million lasting objects the collector would keep scanning."""
+    gc.disable()
+    try:
+        # Optimizers import torch's compiler, which is slow, and an evaluation does without.
+        for name in _PRELOADED if kind == "evaluate" else ("torch._dynamo", *_PRELOADED):
+            importlib.import_module(name)
+    finally:
+        # A forked rank finds them frozen already, and thawing would copy their pages.
+        # Counting the frozen ones is slow, so that comes second.
+        if len(gc.get_objects()) > _MANY_OBJECTS > gc.get_freeze_count():
+            gc.freeze()
+            thawing.callback(gc.unfreeze)
+        gc.enable()
+
+
+def _prepare_to_fork(import_paths: list[str], modules: list[str]) -> bool:
+    """Import what the ranks share, and say whether this process is still safe to fork."""
     if sys.platform != "linux":  # macOS's system libraries break in a fork.
         return False
     sys.path[:] = dict.fromkeys([*import_paths, *sys.path])
-    os.environ.setdefault(
-        "USE_HUB_KERNELS", "NO"
-    )  # As `require` does before it imports transformers.
-    gc.disable()
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # As `require` does before transformers.
     try:
         # Should an import ask whether there is a GPU, this answers without starting CUDA.
         with processes.environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+            preload("train", ExitStack())
             for name in modules:
                 importlib.import_module(name)
         note_sources()  # Each rank would otherwise do that again.
         processes.flush_output()
-        gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
-        gc.enable()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
         processes.call_in_fork(lambda: None)
         files = map(os.path.realpath, Path("/proc/self/fd").iterdir())
@@ -226,8 +228,10 @@ def _answer_requests(launcher: Connection, forks: bool) -> None:
         if (request := launcher.recv()) == "ready":
             launcher.send(True)
         elif request == "gpus":
+            from ...general_util.accelerator import usable_gpus
+
             # If this fails, the first job meets the same fault, and reports it.
-            launcher.send(processes.call_in_fork(_usable_gpus)[0])
+            launcher.send(processes.call_in_fork(usable_gpus)[0])
         else:
             pids = []
             for variables in request:
@@ -237,12 +241,6 @@ def _answer_requests(launcher: Connection, forks: bool) -> None:
             launcher.send(pids)
             for _ in pids:
                 launcher.send(os.waitstatus_to_exitcode(os.wait()[1]))
-
-
-def _usable_gpus() -> list[int]:
-    from ...general_util.accelerator import usable_gpus
-
-    return usable_gpus()
 
 
 def _start_rank(variables: dict[str, str], forks: bool) -> int:
@@ -277,28 +275,21 @@ def _exit_quickly(status: int, job_modules: set[str]) -> None:
     processes.exit_now(status)
 
 
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
-_MAX_LINE_BYTES = 2**20
-
-
 @dataclass(frozen=True)
 class Result:
-    """How a job has ended."""
+    """A job's exit status, and the errors that no rank could print."""
 
     status: int
-    """The exit status."""
     errors: Sequence[str] = ()
-    """Those that no rank could print."""
 
     @classmethod
     def of_death(cls, job: Job, message: str, status: int = FAILED) -> "Result":
         """Also marks the job's run as failed, since none of its ranks could."""
-        if job.kind == "train" and not is_claimed(job.folder):
-            record_death(job.folder, message, job.config if job.in_sweep else None)
+        if job.kind == "train" and not run_folder.is_claimed(job.folder):
+            stored_run.record_death(job.folder, message, job.config if job.in_sweep else None)
         return cls(status, [message])
 
     def report(self) -> int:
-        """Print the errors, and return the status."""
         for message in self.errors:
             print_error(message)
         return self.status
@@ -313,7 +304,7 @@ def supervise(
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Result:
     """See a job's ranks to their end, in any thread. They all get the further `variables`."""
-    shared = {**as_launcher(), JOB_VARIABLE: job.to_json(), **(variables or {})}
+    shared = {**processes.as_launcher(), JOB_VARIABLE: job.to_json(), **(variables or {})}
     before, of_each = len(signals), [shared | rank.as_environment() for rank in ranks]
     statuses = server.run_ranks(job, of_each, signals, while_waiting)
     failures = [status for status in statuses if status > 0]
@@ -327,10 +318,9 @@ def supervise(
     if deaths:
         return Result.of_death(job, f"the run {_describe_death(deaths[0])}")
     # Native code can call exit(0), which no Python code gets to see.
-    is_known = job.kind == "train" and ranks[0].rank == 0 and not is_claimed(job.folder)
-    if is_known and not has_reached_target(job):
-        message = "the run's processes left with status 0 before it had finished."
-        return Result.of_death(job, message)
+    is_known = job.kind == "train" and ranks[0].rank == 0 and not run_folder.is_claimed(job.folder)
+    if is_known and not resuming.has_reached_target(job):
+        return Result.of_death(job, "the run's processes left with status 0 before its end.")
     return Result(0)
 
 

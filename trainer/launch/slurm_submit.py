@@ -25,9 +25,7 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, as_launcher, environment
 from ..config import DistSettings, Job, Node, is_within
 from ..config.secrets import MARK, for_shell, marks_in, revealed
-from ..runs import find_run
-from ..runs.code import frozen
-from ..runs.resuming import has_reached_target
+from ..runs import code, find_run, resuming
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
 from .fork_server import GRACE_S, OutputFile, Result
 from .ranks import JOB_VARIABLE, check_ranks, child_command
@@ -92,7 +90,7 @@ def request_for(job: Job) -> Node:
     # sbatch takes a backslash as an escape, even inside quotes.
     extra = {k: v if v is True else str(v).replace("\\", "\\\\") for k, v in extra.items()}
     setup = [MARK.sub(lambda mark: f"<secret ${_variable_of(mark)}>", line) for line in dist.setup]
-    request = {
+    return {
         "job_name": job.title,
         "nodes": dist.nnodes or 1,
         "ntasks_per_node": tasks,
@@ -108,9 +106,8 @@ def request_for(job: Job) -> Node:
         "signal_delay_s": 0,
         "srun_args": [*_STEP_OPTIONS, *([f"--cpus-per-task={cpus}"] if cpus else [])],
         "additional_parameters": ({} if "no_requeue" in extra else {"requeue": True}) | extra,
+        "wckey": None,  # submitit's own is refused by a site that enforces keys.
     }
-    # submitit's own wckey is refused by a site that enforces keys.
-    return {key: value for key, value in request.items() if value is not None} | {"wckey": None}
 
 
 def _checked_options(job: Job) -> Node:
@@ -176,14 +173,12 @@ def _step_options(dist: DistSettings) -> list[str]:
 
 
 def _describe(request: Node) -> str:
-    gpus = request.get("gpus_per_node", 0)
-    words = [f"{request['nodes']} node(s)", f"{request['ntasks_per_node']} task(s) per node"]
-    words += [f"{gpus} GPU(s) per node", f"{request['time']} minutes"]
-    named = {"cpus_per_task": "CPUs per task", "mem": "memory", "partition": "partition"}
-    words += [f"{label} {request[key]}" for key, label in named.items() if key in request]
-    options = {"account": request.get("account"), **request["additional_parameters"]}
-    words += [f"{key} {value}" for key, value in options.items() if value and key != "requeue"]
-    return ", ".join(words)
+    others = {key: request[key] for key in ("cpus_per_task", "mem", "partition", "account")}
+    others |= request["additional_parameters"] | {"requeue": None}
+    return (
+        f"{request['nodes']} node(s), {request['ntasks_per_node']} task(s) per node, "
+        f"{request['gpus_per_node'] or 0} GPU(s) per node, {request['time']} minutes"
+    ) + "".join(f", {key} {value}" for key, value in others.items() if value)
 
 
 def _secret_variables(job: Job) -> dict[str, str]:
@@ -215,8 +210,7 @@ def run_step(job: Job) -> int:
     env = {key: value for key, value in os.environ.items() if not key.startswith(_KEPT_FROM_SRUN)}
     env |= {**as_launcher(), JOB_VARIABLE: job.to_json()}
     if not shutil.which("srun"):
-        advice = "Start them from outside: srun python train.py …"
-        raise UserError(f"this SLURM allocation has no srun to start its tasks.\n{advice}")
+        raise UserError("srun is not found here.\nStart the tasks from outside: srun anyrank …")
     with signals.listening():
         srun = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
         while (status := srun.poll()) is None:
@@ -285,8 +279,7 @@ class _Submission:
         if name is None or (slurm.has_ended(name) and name != "COMPLETED"):
             state = slurm.job_state(self.id, self.cluster)
             name, reason = (state.state, state.reason) if state else (None, "")
-        if name != "PENDING" or "PENDING" not in self.shown_state:
-            self.show_log(prefix)
+        self.show_log(prefix)
         shown = f"{name} ({reason})" if name == "PENDING" else name or "no longer known to SLURM"
         if shown != self.shown_state and name != "COMPLETING":
             print(f"Job {self.id}: {shown.removesuffix(' (None)')}", file=sys.stderr, flush=True)
@@ -302,7 +295,7 @@ class _Submission:
         status = state.exit_status if state and 0 < state.exit_status < 128 else FAILED
         result = Result.of_death(job, f"SLURM job {self.id} ended as {ending}.", status)
         if job.kind == "train" and not is_claimed(job.folder) and (run := find_run(job.folder)):
-            if state is None and has_reached_target(job):
+            if state is None and resuming.has_reached_target(job):
                 return 0
             # A paused run keeps its status through an attempt that fails before its first step.
             has_failed = ending == "FAILED" and status != INTERRUPTED
@@ -331,23 +324,15 @@ def submit_and_follow(jobs: list[Job]) -> list[int]:
                     remove_queued(job.folder)  # It has begun already.
                 else:
                     record_queued(job.folder, job.config, entry.id, entry.cluster)
-    except UserError as error:
-        if not submitted:
-            raise
-        raise UserError(
-            f"{error}\nThe {len(submitted)} job(s) before it stay queued, and the same command "
-            f"with the same run_dir submits the rest. Cancel with: {_cancel_command(submitted)}"
-        ) from error
-    if not all(job.settings.dist.wait for job in jobs):
-        clusters = ",".join(sorted({entry.cluster for entry in submitted if entry.cluster}))
-        log.info(f"Watch with: {shlex.join(['squeue', '--me', *slurm.on_cluster(clusters)])}")
-        log.info(f"Cancel with: {_cancel_command(submitted)}")
-        return [0] * len(jobs)
-    _follow(submitted)
+        if all(job.settings.dist.wait for job in jobs):
+            _follow(submitted)
+    finally:  # Also if a later job is refused: the others must not run unnoticed.
+        if left := [entry for entry in submitted if entry.status is None]:
+            print(f"Left with SLURM. Cancel with: {_cancel_command(left)}", file=sys.stderr)
     # An earlier command may have submitted the run only as far as a rung.
-    earlier = [entry for entry in submitted if entry.is_from_earlier_command and not entry.status]
-    paused = [e for e in earlier if find_run(e.job.folder) and not has_reached_target(e.job)]
-    if paused:
+    earlier = [entry for entry in submitted if entry.is_from_earlier_command and entry.status == 0]
+    begun = [entry for entry in earlier if find_run(entry.job.folder)]
+    if paused := [entry for entry in begun if not resuming.has_reached_target(entry.job)]:
         for entry, status in zip(paused, submit_and_follow([e.job for e in paused]), strict=True):
             entry.status = status
     return [entry.status or 0 for entry in submitted]
@@ -370,7 +355,7 @@ def _submit(job: Job, executor: _Executor) -> _Submission:
     make_folder(folder)
     job_file = folder / f"job-{uuid.uuid4().hex[:8]}.json"
     # A run may wait in the queue, or return to it, while its code is being edited.
-    write_text(job_file, (frozen(job) if job.kind == "train" else job).to_json(for_file=True))
+    write_text(job_file, (code.frozen(job) if job.kind == "train" else job).to_json(for_file=True))
     command = [*child_command(), str(job_file)]
     # A job gets its secrets through sbatch's environment, which SLURM keeps for requeues.
     variables = {"SUBMITIT_LOG_LEVEL": "WARNING", **_secret_variables(job)}
@@ -381,10 +366,8 @@ def _submit(job: Job, executor: _Executor) -> _Submission:
         with environment(variables):
             queued = executor.submit(os.execv, command[0], command)
     except submitit.core.utils.FailedJobError as error:
-        reason = "\n".join(line for line in str(error).splitlines() if line.strip())
-        raise UserError(
-            f"SLURM refused the job ({request}):\n{reason}\nChange the dist settings."
-        ) from error
+        refusal = f"SLURM refused the job ({request}):\n{str(error).strip()}"
+        raise UserError(f"{refusal}\nChange the dist settings.") from error
     if executor.cluster:
         write_text(folder / f"{queued.job_id}_cluster.txt", executor.cluster)
     log.info(f"Submitted job {queued.job_id}: {request}. Its log is in {folder}")
@@ -393,43 +376,33 @@ def _submit(job: Job, executor: _Executor) -> _Submission:
 
 def _follow(submitted: list[_Submission]) -> None:
     """Until each has a status. A signal ends the following, and leaves the jobs running."""
-    started = answered = ask_at = read_at = time.monotonic()
-    signals, prefix = StopSignals(), "[{}] " if len(submitted) > 1 else ""
-    with signals.listening():
+    started = answered = ask_at = time.monotonic()
+    prefix = "[{}] " if len(submitted) > 1 else ""
+    with (signals := StopSignals()).listening():
         while (waiting := [entry for entry in submitted if entry.status is None]) and not signals:
-            if time.monotonic() >= ask_at:
-                try:
-                    for cluster, entries in _by_cluster(waiting).items():
-                        listed = slurm.list_jobs(cluster)
-                        for entry in entries:
-                            entry.update(listed.get(entry.id), prefix)
-                    answered = time.monotonic()
-                except slurm.SlurmError as error:
-                    if time.monotonic() - answered > _LONGEST_SILENCE_S:
-                        print_error(str(error))
-                        break
-                ask_at = time.monotonic() + slurm.poll_interval(time.monotonic() - started)
             # Logs are files, so they can be read far more often than the controller is asked.
-            elif time.monotonic() >= read_at:
+            if time.monotonic() < ask_at:
                 running = [entry for entry in waiting if "PENDING" not in entry.shown_state]
                 for entry in running:
                     entry.show_log(prefix)
-                read_at = time.monotonic() + max(len(running) / 20, 0.5)
-            else:
-                time.sleep(0.1)
+                time.sleep(0.3 + len(running) / 100)
+                continue
+            try:
+                listed = {name: slurm.list_jobs(name) for name in {e.cluster for e in waiting}}
+                for entry in waiting:
+                    entry.update(listed[entry.cluster].get(entry.id), prefix)
+                answered = time.monotonic()
+            except slurm.SlurmError as error:
+                if time.monotonic() - answered > _LONGEST_SILENCE_S:
+                    print_error(str(error))
+                    break
+            ask_at = time.monotonic() + slurm.poll_interval(time.monotonic() - started)
     if waiting:
-        ids, cancel = " ".join(entry.id for entry in waiting), _cancel_command(waiting)
-        print(f"Stopped following; these jobs go on: {ids}. Cancel with: {cancel}", file=sys.stderr)
         raise SystemExit(INTERRUPTED)
 
 
 def _cancel_command(submitted: list[_Submission]) -> str:
-    return "; ".join(
-        shlex.join(["scancel", *slurm.on_cluster(cluster), *(entry.id for entry in entries)])
-        for cluster, entries in _by_cluster(submitted).items()
-    )
-
-
-def _by_cluster(submitted: list[_Submission]) -> dict[str | None, list[_Submission]]:
-    clusters = dict.fromkeys(entry.cluster for entry in submitted)
-    return {name: [entry for entry in submitted if entry.cluster == name] for name in clusters}
+    commands = {entry.cluster: ["scancel", *slurm.on_cluster(entry.cluster)] for entry in submitted}
+    for entry in submitted:
+        commands[entry.cluster].append(entry.id)
+    return "; ".join(map(shlex.join, commands.values()))
