@@ -33,7 +33,6 @@ from ...general_util.distributed.processes import REQUEUE_SIGNALS, STOP_SIGNALS,
 from ...general_util.distributed.topology import Topology
 from ...general_util.user_code import note_sources
 from ..config import Job
-from ..config.schema import HUGGINGFACE, TIMM
 from ..runs import resuming, run_folder, stored_run
 from .ranks import JOB_VARIABLE, child_command
 
@@ -43,14 +42,6 @@ _POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
 _PRELOADED = ("numpy.ma", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
 _MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
-_PRELOADED_FOR_MODELS = {
-    TIMM: ("timm",),
-    HUGGINGFACE: (
-        "transformers.modeling_layers",
-        "transformers.modeling_utils",
-        "transformers.models.auto.tokenization_auto",
-    ),
-}
 _GPU_FILES = {"/dev/nvidia-uvm", "/dev/kfd"}
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _MAX_LINE_BYTES = 2**20
@@ -77,9 +68,8 @@ class ForkServer:
         with server_end:
             command = _server_command(server_end.fileno(), forks=True)
             self._process = subprocess.Popen(command, pass_fds=[server_end.fileno()])
-        library = _PRELOADED_FOR_MODELS.get(job.settings.model["_target_"], ())
         with suppress(OSError):
-            self._connection.send((paths, library))
+            self._connection.send(paths)
 
     def usable_gpus(self, job: Job, signals: StopSignals) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
@@ -168,7 +158,7 @@ def serve(descriptor: int, forks: bool, run_job: Callable[[], None]) -> None:
     with Connection(descriptor) as launcher:
         try:
             variables = dict(os.environ)
-            if forks and not _prepare_to_fork(*launcher.recv()):
+            if forks and not _prepare_to_fork(launcher.recv()):
                 os.execve(sys.executable, _server_command(descriptor, forks=False), variables)
             os.set_inheritable(descriptor, False)
             _answer_requests(launcher, forks)
@@ -200,18 +190,15 @@ def preload(kind: str, thawing: ExitStack) -> None:
         gc.enable()
 
 
-def _prepare_to_fork(import_paths: list[str], modules: list[str]) -> bool:
+def _prepare_to_fork(import_paths: list[str]) -> bool:
     """Import what the ranks share, and say whether this process is still safe to fork."""
     if sys.platform != "linux":  # macOS's system libraries break in a fork.
         return False
     sys.path[:] = dict.fromkeys([*import_paths, *sys.path])
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # As `require` does before transformers.
     try:
         # Should an import ask whether there is a GPU, this answers without starting CUDA.
         with processes.environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             preload("train", ExitStack())
-            for name in modules:
-                importlib.import_module(name)
         note_sources()  # Each rank would otherwise do that again.
         processes.flush_output()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
