@@ -66,8 +66,8 @@ class ForkServer:
         self._inherited = inherited
         self._connection, server_end = Pipe()
         with server_end:
-            command = _server_command(server_end.fileno(), forks=True)
-            self._process = subprocess.Popen(command, pass_fds=[server_end.fileno()])
+            call = f"from {__name__} import serve; serve({server_end.fileno()}, run_handed_job)"
+            self._process = subprocess.Popen(child_command(call), pass_fds=[server_end.fileno()])
         with suppress(OSError):
             self._connection.send(paths)
 
@@ -142,26 +142,15 @@ def _send_signal(ranks: list[psutil.Process], number: int) -> None:
             rank.send_signal(number)
 
 
-def _server_command(descriptor: int, forks: bool) -> list[str]:
-    call = f"serve({descriptor}, {forks}, run_handed_job)"
-    return child_command(f"from {__name__} import serve; {call}")
-
-
-def serve(descriptor: int, forks: bool, run_job: Callable[[], None]) -> None:
-    """The server's main function. Each forked rank calls `run_job`, which ends in sys.exit.
-
-    A server that is not safe to fork replaces itself by one whose ranks each start Python afresh.
-    """
+def serve(descriptor: int, run_job: Callable[[], None]) -> None:
+    """The server's main function. Each forked rank calls `run_job`, which ends in sys.exit."""
     # Ctrl-C and SLURM signal every process. The server must outlast its ranks, to report on them.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.set_inheritable(descriptor, False)
     with Connection(descriptor) as launcher:
         try:
-            variables = dict(os.environ)
-            if forks and not _prepare_to_fork(launcher.recv()):
-                os.execve(sys.executable, _server_command(descriptor, forks=False), variables)
-            os.set_inheritable(descriptor, False)
-            _answer_requests(launcher, forks)
+            _answer_requests(launcher, forks=_prepare_to_fork(launcher.recv()))
         except (EOFError, OSError):  # The launcher has gone.
             os._exit(FAILED)
     preloaded = set(sys.modules)
@@ -210,7 +199,7 @@ def _prepare_to_fork(import_paths: list[str]) -> bool:
 
 
 def _answer_requests(launcher: Connection, forks: bool) -> None:
-    """Returns only in a forked rank."""
+    """Returns only in a forked rank. Unless it `forks`, each rank starts Python afresh."""
     while True:
         if (request := launcher.recv()) == "ready":
             launcher.send(True)
