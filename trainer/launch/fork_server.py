@@ -232,9 +232,6 @@ def _start_rank(variables: dict[str, str], forks: bool) -> int:
         # A new process would have generators of its own. Python's `random` sees to that by itself.
         numpy.random.seed()
         torch.default_generator.seed()
-        # Until the rank listens, Ctrl-C has nothing to save and no traceback to show.
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, REQUEUE_SIGNALS)
     return pid
 
