@@ -16,7 +16,7 @@ FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 _FIXES = {
     errno.ENOSPC: "Make room on the disk, or write to another.",
     errno.EDQUOT: "Remove files, have the quota raised, or write to another disk.",
-    errno.EFBIG: "Write to a file system that takes larger files.",
+    errno.EFBIG: "Write to a place that takes larger files.",
 }
 _NO_TORCHVISION = (
     "this needs torchvision, which is not installed.\n"
@@ -78,8 +78,6 @@ def _fix_for(number: int, text: str) -> str:
     if "</torch_" in text:
         return "Shared memory is full: enlarge /dev/shm, or lower data.num_workers."
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if limit == resource.RLIM_INFINITY:
-        return _FIXES[number]
     # A write that is cut short does not say why, so a limit is always worth naming.
-    limited = f"Files are limited to {limit:,} bytes here, which ulimit -f changes."
-    return limited if number == errno.EFBIG else f"{_FIXES[number]} {limited}"
+    limited = f" Files are limited to {limit:,} bytes here, which ulimit -f changes."
+    return _FIXES[number] + ("" if limit == resource.RLIM_INFINITY else limited)

@@ -32,7 +32,6 @@ ANSWER_S = 5.0
 """A thread gets to run within this time, unless its process is frozen."""
 _COMMUNICATING = re.compile(r"/torch/distributed/(distributed_c10d|pipelining/)")
 _MAX_STACK_CHARACTERS = 50_000
-_MAX_NAMED_RANKS = 20
 _FRAMES_SHOWN = 6
 _VERDICT_WAIT_S = 10.0
 _TICK_S = 0.5
@@ -112,11 +111,6 @@ class StackReport:
 def describe_hang(
     answers: Mapping[int, StackReport], silent: list[int], hosts: list[str], timeout_s: float
 ) -> str:
-    def named(ranks: list[int]) -> str:
-        names = ", ".join(f"rank {rank} on {hosts[rank]}" for rank in ranks[:_MAX_NAMED_RANKS])
-        more = len(ranks) - _MAX_NAMED_RANKS
-        return f"{names} and {more} more" if more > 0 else names
-
     limit = f"dist.timeout_s={timeout_s:g}"
     ahead = _ranks_ahead({rank: answer.counts for rank, answer in answers.items()})
     late = sorted(r for r in answers if r not in ahead and not answers[r].is_communicating)
@@ -127,12 +121,15 @@ def describe_hang(
             f"the ranks waited for each other for longer than {limit}.\nCheck that all of them "
             "call the same collectives in the same order, and that the network between them works."
         )
-    lines = [f"{named(sorted(silent + late))} did not arrive within {limit}."]
-    if silent:
-        lines.append(f"No answer from {named(silent)}: stopped, or stuck outside Python.")
+    absent = ", ".join(f"rank {rank} on {hosts[rank]}" for rank in sorted(silent + late))
     if late:
-        lines.append(f"Rank {late[0]} is at:\n{answers[late[0]].place}")
-    return "\n".join([*lines, "If it is only slow, raise dist.timeout_s."])
+        where = f"Rank {late[0]} is at:\n{answers[late[0]].place}"
+    else:
+        where = f"Rank {silent[0]} does not answer: it is stopped, or stuck outside Python."
+    return (
+        f"{absent} did not arrive within {limit}.\n{where}\n"
+        "If it is only slow, raise dist.timeout_s."
+    )
 
 
 class Lifeline:
@@ -307,14 +304,12 @@ class Lifeline:
 
     def _death_of(self, rank: int, after_stall: bool) -> Failure:
         message = (
-            f"rank {rank} on {self._hosts[rank]} died without an error: "
-            "it was killed, perhaps for lack of memory, or it crashed."
+            f"rank {rank} on {self._hosts[rank]} died without an error: it crashed, or was killed, "
+            "perhaps for lack of memory or by NCCL's time-out."
         )
-        if rank == 0 or not after_stall:
-            return Failure(None, message, reporter_rank=int(rank == 0))
         # Sends and receives are not counted, so NCCL is the first to notice a hang in one.
-        message += "\nOn a GPU, NCCL may have ended it for waiting past dist.timeout_s for a peer."
-        return Failure(None, message, stacks=_stacks(self._ask_all()))
+        answers = self._ask_all() if rank > 0 and after_stall else {}
+        return Failure(None, message, reporter_rank=int(rank == 0), stacks=_stacks(answers))
 
     def _announce(self, failure: Failure) -> None:
         # A rank's own exception shows itself.

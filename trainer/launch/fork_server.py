@@ -300,13 +300,9 @@ def supervise(
 def _describe_death(number: int) -> str:
     """The rest of a sentence about a process that this signal ended."""
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    cause = f"{name} ({signal.strsignal(number)})."
     if number in _CRASHES:
-        advice = "Run it with PYTHONFAULTHANDLER=1 to see the line of Python that called that code."
-        return f"crashed in native code with {cause}\n{advice}"
-    if number == signal.SIGKILL:
-        return f"was killed by {name}, perhaps for lack of memory."
-    return f"was killed by {cause}"
+        return f"crashed in native code with {name}.\nPYTHONFAULTHANDLER=1 shows the calling line."
+    return f"was killed by {name}{', perhaps for lack of memory' if name == 'SIGKILL' else ''}."
 
 
 @dataclass
