@@ -19,7 +19,7 @@ from pathlib import Path
 
 import submitit
 
-from ...general_util import UserError, log, print_error, suggestion, write_text
+from ...general_util import UserError, log, print_error, write_text
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, as_launcher, environment
@@ -146,11 +146,7 @@ def _usable_partitions(asked: str | None, cluster: str | None) -> list[slurm.Par
     partitions = slurm.list_partitions(cluster) or {}
     if asked is None:
         return [partition for name, partition in partitions.items() if name.endswith("*")]
-    by_name = {name.rstrip("*"): partition for name, partition in partitions.items()}
-    for name in asked.split(","):
-        if by_name and name not in by_name:
-            raise UserError(f"the cluster has no partition {name}.\n{suggestion(name, by_name)}")
-    return [by_name[name] for name in asked.split(",") if by_name]
+    return [each for name, each in partitions.items() if name.rstrip("*") in asked.split(",")]
 
 
 def _step_options(dist: DistSettings) -> list[str]:
