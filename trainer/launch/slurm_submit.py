@@ -119,17 +119,12 @@ def _checked_options(job: Job) -> Node:
             raise UserError(
                 f"dist.sbatch sets {key}, which anyrank sets.\nUse {_SET_BY_ANYRANK[key]}."
             )
-        if not re.fullmatch(r"\w+", key, re.ASCII):
-            raise UserError(
-                f"dist.sbatch has the key {key!r}, which is no name of an option.\n"
-                "Write it as in dist.sbatch={qos:high}."
-            )
     extra = {key: value for key, value in extra.items() if value is not None and value is not False}
     # Quoting keeps a value from the shell, but sbatch ends an option where its line ends.
     values = {f"dist.sbatch.{key}": value for key, value in extra.items()}
     values |= {f"dist.{key}": getattr(dist, key) for key in ("partition", "account", "memory")}
     for key, value in (values | {"run_dir": job.folder}).items():
-        if _CONTROL_CHARACTER.search(str(value)):
+        if _CONTROL_CHARACTER.search(f"{key}={value}"):
             raise UserError(
                 f"{key}={str(value)!r} has a line break or another control character, which a "
                 "batch script cannot hold.\nRemove it."
