@@ -11,7 +11,6 @@ import random
 import resource
 import socket
 import time
-import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -30,16 +29,6 @@ _MAX_MESSAGE_BYTES = 16 * 2**20
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
 Meeting = tuple[dict[int, "Channel"], list[str]]
 """A rank's channels by peer, and each rank's host name."""
-_open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """A forked loader worker must not keep a dead rank's connection open."""
-    for connection in _open_sockets:
-        connection.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Channel:
@@ -47,7 +36,8 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        _open_sockets.add(connection)
+        # A forked loader worker must not keep a dead rank's connection open.
+        os.register_at_fork(after_in_child=connection.close)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -132,7 +132,7 @@ def _in_slurm_step(env: Environment) -> bool:
     )
 
 
-def marked_as_taken(env: Environment) -> dict[str, str | None]:
+def as_taken(env: Environment) -> dict[str, str | None]:
     """Changes that keep a process started by the user's code from taking this rank's place."""
     names = ("RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID")
     return {INHERITED: None, _TAKEN: json.dumps([env.get(name) for name in names])}
@@ -142,7 +142,7 @@ def detect_launcher(env: Environment) -> str:
     """The innermost launcher: under `srun torchrun`, all workers share one SLURM_PROCID."""
     if INHERITED in env:
         return json.loads(env[INHERITED])["launcher"]
-    if env.get(_TAKEN) == marked_as_taken(env)[_TAKEN]:
+    if env.get(_TAKEN) == as_taken(env)[_TAKEN]:
         return "none"
     has_rank = "RANK" in env and "WORLD_SIZE" in env
     if has_rank and "LOCAL_RANK" in env:

@@ -14,17 +14,12 @@ from ...general_util import UserError, log, patched, print_error, write_text
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, Failure
 from ...general_util.distributed.processes import StopSignals, environment, exit_now, flush_output
-from ...general_util.distributed.topology import (
-    INHERITED,
-    Topology,
-    detect_launcher,
-    marked_as_taken,
-)
+from ...general_util.distributed.topology import INHERITED, Topology, as_taken, detect_launcher
 from ...general_util.logger import tolerating_closed_output
 from ..config import DistSettings, Job
 from ..config.secrets import describe_secrets
 from ..engines import traits_of
-from ..launch.fork_server import ForkServer, preload, supervise
+from ..launch.fork_server import ForkServer, preload
 from ..launch.parallel import stays_in_process
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
 from ..runs import code, open_run, pinning, resuming
@@ -107,7 +102,7 @@ def run_here(
     isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
     if count > 1 or isolated:
         with (signals := StopSignals()).listening(), closing(ForkServer()) as own:
-            return supervise(job, topology.fanned_out(count), server or own, signals).report()
+            return (server or own).run(job, topology.fanned_out(count), signals, {}).report()
     with code.importing_from(job), ExitStack() as thawing:
         # An attempt's tensors lie in cycles. Collecting is quick while torch's objects are frozen.
         while isinstance(outcome := _run_rank(job, topology, raises, thawing), Job):
@@ -171,7 +166,7 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
             deepspeed = traits_of(settings).uses_deepspeed or settings.dist.name == "deepspeed"
             with (
                 joined(job.config, topology, deepspeed=deepspeed, on_failure=report) as world,
-                environment(marked_as_taken(os.environ)),
+                environment(as_taken(os.environ)),
             ):
                 return _do_the_work(job, world, attempt)
         except BaseException as error:

@@ -47,6 +47,26 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.
 _MAX_LINE_BYTES = 2**20
 
 
+@dataclass(frozen=True)
+class Result:
+    """A job's exit status, and the errors that no rank could print."""
+
+    status: int
+    errors: Sequence[str] = ()
+
+    @classmethod
+    def of_death(cls, job: Job, message: str) -> "Result":
+        """Also marks the job's run as failed, since none of its ranks could."""
+        if job.kind == "train" and not run_folder.is_claimed(job.folder):
+            stored_run.record_death(job.folder, message, job.config if job.in_sweep else None)
+        return cls(FAILED, [message])
+
+    def report(self) -> int:
+        for message in self.errors:
+            print_error(message)
+        return self.status
+
+
 class ForkServer:
     """The launcher's handle on the server, which starts when the first job needs it."""
 
@@ -86,29 +106,29 @@ class ForkServer:
             self.close()
         return None
 
-    def run_ranks(
+    def run(
         self,
         job: Job,
-        variables: list[dict[str, str]],
+        places: list[Topology],
         signals: StopSignals,
-        while_waiting: Callable[[], None],
-    ) -> list[int]:
-        """Start a rank for each set of further variables, pass the signals on, and wait.
-
-        Returns the exit statuses as Popen gives them, in the order of ending.
-        """
-        passed_on, deadline = len(signals), math.inf
+        variables: dict[str, str],
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> Result:
+        """Start ranks with further `variables`, pass the signals on, and wait, in any thread."""
+        shared = {**processes.as_launcher(), JOB_VARIABLE: job.to_json(), **variables}
+        before = passed_on = len(signals)
+        deadline = math.inf
         ranks: list[psutil.Process] = []
         statuses: list[int] = []
         self._ask("ready", job, signals)
         if signals.is_cancelled():
-            return [INTERRUPTED]
+            return Result(INTERRUPTED)
         try:
-            self._connection.send(variables)
+            self._connection.send([shared | place.as_environment() for place in places])
             for pid in self._connection.recv():
                 with suppress(psutil.Error):
                     ranks.append(psutil.Process(pid))
-            while len(statuses) < len(variables) and time.monotonic() < deadline:
+            while len(statuses) < len(places) and time.monotonic() < deadline:
                 for received in signals[passed_on:]:
                     _send_signal(ranks, received)
                     passed_on += 1
@@ -123,9 +143,11 @@ class ForkServer:
         finally:
             _send_signal(ranks, signal.SIGKILL)
             psutil.wait_procs(ranks, timeout=3)
-            if len(statuses) < len(variables):
+            if len(statuses) < len(places):
                 self.close()  # A late status must not be taken for the next job's.
-        return statuses
+        if any(statuses) and signals[before:] and all(s <= 0 or s == INTERRUPTED for s in statuses):
+            return Result(INTERRUPTED)
+        return _result_of(job, statuses, has_rank_0=places[0].rank == 0)
 
     def close(self) -> int | None:
         """End the server, if there is one, and return its exit status."""
@@ -248,50 +270,17 @@ def _exit_quickly(status: int, job_modules: set[str]) -> None:
     processes.exit_now(status)
 
 
-@dataclass(frozen=True)
-class Result:
-    """A job's exit status, and the errors that no rank could print."""
-
-    status: int
-    errors: Sequence[str] = ()
-
-    @classmethod
-    def of_death(cls, job: Job, message: str, status: int = FAILED) -> "Result":
-        """Also marks the job's run as failed, since none of its ranks could."""
-        if job.kind == "train" and not run_folder.is_claimed(job.folder):
-            stored_run.record_death(job.folder, message, job.config if job.in_sweep else None)
-        return cls(status, [message])
-
-    def report(self) -> int:
-        for message in self.errors:
-            print_error(message)
-        return self.status
-
-
-def supervise(
-    job: Job,
-    ranks: list[Topology],
-    server: ForkServer,
-    signals: StopSignals,
-    variables: dict[str, str] | None = None,
-    while_waiting: Callable[[], None] = lambda: None,
-) -> Result:
-    """See a job's ranks to their end, in any thread. They all get the further `variables`."""
-    shared = {**processes.as_launcher(), JOB_VARIABLE: job.to_json(), **(variables or {})}
-    before, of_each = len(signals), [shared | rank.as_environment() for rank in ranks]
-    statuses = server.run_ranks(job, of_each, signals, while_waiting)
-    failures = [status for status in statuses if status > 0]
+def _result_of(job: Job, statuses: list[int], has_rank_0: bool) -> Result:
+    """The ranks' `statuses` are as Popen gives them, in the order of ending."""
     deaths = [-status for status in statuses if status < 0]
-    if any(statuses) and signals[before:] and set(failures) <= {INTERRUPTED}:
-        return Result(INTERRUPTED)
-    if failures:
+    if failures := [status for status in statuses if status > 0]:
         # The other ranks have reported a death, but only this process learns its cause.
         crashes = [number for number in _CRASHES if number in deaths]
         return Result(failures[0], [f"one of the ranks {_describe_death(n)}" for n in crashes])
     if deaths:
         return Result.of_death(job, f"the run {_describe_death(deaths[0])}")
     # Native code can call exit(0), which no Python code gets to see.
-    is_known = job.kind == "train" and ranks[0].rank == 0 and not run_folder.is_claimed(job.folder)
+    is_known = job.kind == "train" and has_rank_0 and not run_folder.is_claimed(job.folder)
     if is_known and not resuming.has_reached_target(job):
         return Result.of_death(job, "the run's processes left with status 0 before its end.")
     return Result(0)

@@ -18,7 +18,7 @@ from ..config import Job, Settings
 from ..config.targets import keys_bound_to_process
 from ..engines import traits_of
 from ..runs.resuming import as_before_requeue
-from .fork_server import ForkServer, OutputFile, supervise
+from .fork_server import ForkServer, OutputFile
 from .ranks import count_local_ranks
 
 _VARIABLE = "ANYRANK_SLOT"
@@ -126,7 +126,7 @@ def run_side_by_side(
             ranks = place.fanned_out(count_local_ranks(job.settings, place))
             variables = slot.variables(len(ranks), os.environ)
             variables[_VARIABLE] = json.dumps([slot.cpus, out.name, err.name])
-            result = supervise(as_before_requeue(job), ranks, server, signals, variables, relay)
+            result = server.run(as_before_requeue(job), ranks, signals, variables, relay)
             relay(has_ended=True)
         for message in result.errors:
             _say(f"[{number}] error: {redacted(message)}".replace("\n", " "), sys.stderr)

@@ -284,7 +284,7 @@ class _Submission:
         """For a job that SLURM does not list as completed."""
         job, ending = self.job, state.state if state else "unknown"
         status = state.exit_status if state and 0 < state.exit_status < 128 else FAILED
-        result = Result.of_death(job, f"SLURM job {self.id} ended as {ending}.", status)
+        Result.of_death(job, f"SLURM job {self.id} ended as {ending}.")  # Records it.
         if job.kind == "train" and not is_claimed(job.folder) and (run := find_run(job.folder)):
             if state is None and resuming.has_reached_target(job):
                 return 0
@@ -292,7 +292,7 @@ class _Submission:
             has_failed = ending == "FAILED" and status != INTERRUPTED
             if run.status == "interrupted" and not (has_failed and run.stored.is_paused):
                 return INTERRUPTED
-        return result.status
+        return status
 
 
 def print_script(job: Job) -> int:
