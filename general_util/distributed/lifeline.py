@@ -194,13 +194,7 @@ class Lifeline:
             channel.send(message)
 
     def _watch(self) -> None:
-        try:
-            failure = self._first_failure()
-        except (OSError, ValueError):
-            if self.first_failure is None:
-                raise
-            return  # The main thread gave up waiting for rank 0, and closed the connections.
-        if failure:
+        if failure := self._first_failure():
             self._end_after(failure)
         else:
             self._tell_peers({})

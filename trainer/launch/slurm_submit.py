@@ -7,7 +7,6 @@ import math
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -200,8 +199,6 @@ def run_step(job: Job) -> int:
     command = ["srun", f"--job-name={name}", *_step_options(job.settings.dist), *child_command()]
     env = {key: value for key, value in os.environ.items() if not key.startswith(_KEPT_FROM_SRUN)}
     env |= {**as_launcher(), JOB_VARIABLE: job.to_json()}
-    if not shutil.which("srun"):
-        raise UserError("srun is not found here.\nStart the tasks from outside: srun anyrank …")
     with signals.listening():
         srun = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
         while (status := srun.poll()) is None:
