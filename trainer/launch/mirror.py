@@ -344,12 +344,14 @@ class Uploader:
     def _remove_old(self, run: Path, needed: list[Checkpoint]) -> None:
         """Those that the folder has given up. Manifests go first, so none is left in part."""
         here = [checkpoint_path(run, step) for step in saved_steps(run)]
-        kept = {*here, *(each.path for each in needed), *(p for each in needed for p in each.files)}
+        # The same step in the bucket may be from another machine, which went on differently.
+        kept = {path for path in here if not any(self._bucket.changes(path / MANIFEST))}
+        kept |= {path for each in needed for path in (each.path, *each.files)}
+        kept |= {*run.glob(f"{CHECKPOINTS}/frozen/*")}
         files = self._bucket.files(run, rf"{CHECKPOINTS}/(step-\d+|frozen)/[^/]+")
         with suppress(PermissionError):  # A bucket may forbid deleting.
             for path in sorted(files, key=lambda path: path.name != MANIFEST):
-                is_older = path.parent < needed[-1].path
-                if is_older and kept.isdisjoint([path, path.parent]) and not path.exists():
+                if path.parent < needed[-1].path and kept.isdisjoint([path, path.parent]):
                     self._lease.check()
                     self._bucket.remove(path)
 

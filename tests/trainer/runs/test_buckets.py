@@ -371,6 +371,21 @@ def test_a_folder_that_is_overtaken_keeps_no_checkpoint_of_its_own_history(copie
     assert {20} <= {*saved_steps(Path("short"))} <= {*saved_steps(Path("long"))}
 
 
+def test_a_bucket_that_is_overtaken_keeps_no_checkpoint_of_the_other_history(
+    copied, finished, train
+):
+    job = [*RUN, "trainer.keep_checkpoints=9"]
+    for name in ("short", "long"):
+        shutil.copytree(finished.run, name)
+    train(*job, "run_dir=short", "trainer.max_epochs=4", f"remote={copied}")
+    train(*job, "run_dir=long", "trainer.max_epochs=5")
+    assert 16 in {*saved_steps(Path("bucket"))} & {*saved_steps(Path("long"))}
+    train(*job, "run_dir=long", "trainer.max_epochs=5", f"remote={copied}")
+    assert 20 in saved_steps(Path("bucket"))
+    for manifest in Path("bucket").glob("checkpoints/*/manifest.json"):
+        assert manifest.read_bytes() == Path("long", *manifest.parts[1:]).read_bytes()
+
+
 def test_a_folder_is_not_mirrored_into_itself(train, tmp_path):
     with pytest.raises(UserError, match="lies in the folder"):
         train(*RUN, "run_dir=run", f"remote=file://{tmp_path}/run/copy")
