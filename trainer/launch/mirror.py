@@ -85,6 +85,8 @@ class Mirror:
             failure = self._connection.recv()
         if failure:
             raise failure
+        if self._is_restored:  # So this is the second answer.
+            log.info(f"Uploaded to {self._url}")
         self._is_restored = True
         return True
 
@@ -243,7 +245,6 @@ class Uploader:
                     "folder is whole, and the same command on this machine uploads the rest."
                 )
             time.sleep(_POLL_S)
-        log.info(f"Uploaded to {self._bucket.url}")
 
     def upload(self, is_thorough: bool) -> Exception | None:
         """Unless it `is_thorough`, only the runs that have a new checkpoint or status.

@@ -282,6 +282,8 @@ class _Submission:
         job, ending = self.job, state.state if state else "unknown"
         status = state.exit_status if state and 0 < state.exit_status < 128 else FAILED
         Result.of_death(job, f"SLURM job {self.id} ended as {ending}.")  # Records it.
+        if not job.folder.exists():  # SLURM cannot start a job whose log has no place.
+            print_error(f"job {self.id}'s folder {job.folder} is gone.\nRun the command again.")
         if job.kind == "train" and not is_claimed(job.folder) and (run := find_run(job.folder)):
             if state is None and resuming.has_reached_target(job):
                 return 0

@@ -18,7 +18,7 @@ from anyrank.trainer.config.schema import (
     Settings,
 )
 from anyrank.trainer.launch.ranks import choose_folder, count_local_ranks
-from anyrank.trainer.launch.slurm_submit import request_for
+from anyrank.trainer.launch.slurm_submit import _Submission, request_for
 from anyrank.trainer.runs.stopping import Reason, seconds_until_stop
 from tests.support import config_of
 
@@ -86,6 +86,15 @@ def test_following_asks_the_controller_ever_less_often():
         times.append(times[-1] + poll_interval(times[-1]))
     assert sum(time < 60 for time in times) <= 15
     assert times[-1] - times[-2] == pytest.approx(60)
+
+
+def test_a_queued_job_whose_folder_is_gone_says_so(tmp_path, capsys):
+    entry = _Submission("7", Job("train", config_of("dist=slurm", f"run_dir={tmp_path}/moved")))
+    failed = JobState("FAILED", "JobLaunchFailure", 1, True, 60, 0)
+    with mock.patch.object(slurm, "job_state", return_value=failed):
+        entry.update(("FAILED", "JobLaunchFailure"), "")
+    assert entry.status == 1
+    assert "moved is gone" in capsys.readouterr().err
 
 
 def test_a_submission_asks_for_a_gpu_only_where_there_are_any():

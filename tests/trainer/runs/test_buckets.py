@@ -386,6 +386,14 @@ def test_a_bucket_that_is_overtaken_keeps_no_checkpoint_of_the_other_history(
         assert manifest.read_bytes() == Path("long", *manifest.parts[1:]).read_bytes()
 
 
+def test_only_a_run_that_has_ended_says_that_it_is_uploaded(copied, train, capfd):
+    with pytest.raises(UserError, match="no_such"):
+        train(*RUN, f"remote={copied}", "trainer.max_epochs=4", "optimized_metric=val/no_such")
+    assert "Uploaded to" not in capfd.readouterr().out
+    train(*RUN, f"remote={copied}")
+    assert f"Uploaded to {copied}" in capfd.readouterr().out
+
+
 def test_a_folder_is_not_mirrored_into_itself(train, tmp_path):
     with pytest.raises(UserError, match="lies in the folder"):
         train(*RUN, "run_dir=run", f"remote=file://{tmp_path}/run/copy")
