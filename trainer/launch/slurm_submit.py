@@ -22,7 +22,8 @@ from ...general_util import UserError, log, print_error, write_text
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, as_launcher, environment
-from ..config import DistSettings, Job, Node, is_within
+from ..config import DistSettings, Job, Node, flatten, is_within
+from ..config.identity import differences, identity
 from ..config.secrets import MARK, for_shell, marks_in, revealed
 from ..runs import code, find_run, resuming
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
@@ -335,9 +336,23 @@ def _still_queued(job: Job) -> _Submission | None:
         note = folder / f"{earlier}_cluster.txt"
         cluster = note.read_text(encoding="utf-8") if note.exists() else None
         if state := slurm.state_unless_ended(earlier, cluster):
-            log.info(f"Job {earlier} is already {state.lower()} for {job.folder}")
-            return _Submission(earlier, job, cluster, is_from_earlier_command=True)
+            news = f"Job {earlier} is already {state.lower()} for {job.folder}"
+            entry = _Submission(earlier, job, cluster, is_from_earlier_command=True)
+            if changes := "\n  ".join(_changes_since_submission(job)):
+                raise UserError(
+                    f"{news}, with other settings:\n  {changes}\n"
+                    f"Choose another run_dir, or first run: {_cancel_command([entry])}"
+                )
+            log.info(news)
+            return entry
     return None
+
+
+def _changes_since_submission(job: Job) -> list[str]:
+    """In the experiment and in how it is trained, since its folder's last job was submitted."""
+    last = max(job.folder.glob("slurm/job-*.json"), key=os.path.getmtime)
+    configs = Job.from_json(last.read_text(encoding="utf-8")).config, job.config
+    return differences(*(identity(c) | flatten({"trainer": c["trainer"]}) for c in configs))
 
 
 def _submit(job: Job, executor: _Executor) -> _Submission:

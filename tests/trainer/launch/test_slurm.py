@@ -192,6 +192,9 @@ def test_ctrl_c_leaves_the_job_running_and_it_is_not_submitted_twice(spawn, clus
     follower.popen.send_signal(signal.SIGINT)
     assert f"scancel {job}" in follower.finish(INTERRUPTED, seconds=20)
     assert "already pending" in spawn(*command, "dist.wait=false", **cluster.env).finish()
+    refusal = spawn(*command, "seed=3", "trainer.max_epochs=6", **cluster.env).finish(2)
+    for expected in ("seed: 0 -> 3", "trainer.max_epochs: ", f"scancel {job}"):
+        assert expected in refusal
     assert cluster.ask("squeue", "-h", "-o", "%i %T") == f"{job} PENDING"
 
 
