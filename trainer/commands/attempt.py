@@ -294,6 +294,11 @@ def _log_start(job: Job, world: World, parts: TrainingParts, stored: Record) -> 
         log.info(str(group))
     if stored.has_started:
         log.info(f"Resuming from step {parts.progress.step}.")
+    if changed := sorted({name.partition(":")[0] for name in parts.changed_scoring}):
+        log.info(
+            f"Earlier scores no longer compare, after a change of {', '.join(changed)}. The best "
+            f"step, and any patience, count from step {parts.progress.step} on."
+        )
     if stored.total_steps not in (0, total) and settings.scheduler.depends_on_length:
         log.warning(
             f"the {settings.scheduler.name} schedule now stretches over {total} steps instead "

@@ -77,6 +77,8 @@ def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> 
             # Under trainer.max_minutes, a fork has a budget of its own.
             attempts = [each | {"seconds": 0} for each in run.attempts_before(step)]
             writer.update(status="interrupted", parent=parent, data=data, attempts=attempts)
+            if any(is_within(key, "data", "model", "task") for key in changed):
+                writer.update(metrics={}, best_step=None, best_value=None)  # Those of the parent.
             for log_file in scratch.glob("train*.log"):
                 log_file.unlink()
     except OSError as error:

@@ -324,6 +324,10 @@ class Objective:
         elif self._choosers or (metrics and all(MetricKey.parse(key).is_count for key in metrics)):
             raise UnknownMetric("the evaluation counted nothing.\nCheck the held-out labels.")
 
+    def goal(self) -> dict[str, str]:
+        """What `judge` goes by, for a checkpoint to keep beside its best value."""
+        return {"optimized_metric": str(self.metric), "optimized_mode": str(self.mode)}
+
     def _is_built_in(self, metric: str) -> bool:
         return (
             metric.rpartition("/")[0] in self._splits

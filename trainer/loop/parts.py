@@ -23,17 +23,19 @@ from ...data.load import checked_data, load_data
 from ...data.order import with_checked_order
 from ...data.read_samples import Samples
 from ...data.splits import DataInfo, Splits
-from ...general_util import UserError
+from ...general_util import UserError, json_sha256
 from ...general_util.accelerator import tune_allocator
 from ...general_util.distributed.world import World
-from ..config import Job, TrainerSettings, is_set
+from ..config import Job, Node, TrainerSettings, flatten, is_set
+from ..config.identity import identity
 from ..config.recipe import with_recipe
 from ..engines import traits_of
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
 from ..runs import Checkpoint, Length, Progress, Record
-from ..runs.pinning import starting_data
+from ..runs.pinning import data_checksums, starting_data
+from ..runs.project import definitions_of, reachable_modules
 from ..runs.weights import encode
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import TaskRunner
@@ -60,6 +62,7 @@ class TrainingParts:
         """`stored` is the earlier attempt's run.json, and `checkpoint` the one to go on from."""
         earlier, self.began = stored.choices if stored else {}, time.monotonic()
         splits, info, self.trained = _load_data(job, world, stored, checkpoint)
+        self.scoring = world.from_rank_0(partial(_scoring_of, job, info))
         sized = with_recipe(job.config, len(splits["train"]), earlier.get("batch_size"))
         job = replace(job, config=sized)
 
@@ -131,8 +134,8 @@ class TrainingParts:
         )
         self.length = length = _length_of(trainer, task, samples, self.feed, world)
         self.progress = progress = Progress(**deepcopy(checkpoint.progress if checkpoint else {}))
-        if stored:
-            _continue_progress(progress, job, length, self.objective, stored)
+        if task.combines:  # Its scores depend on which samples meet in a batch.
+            self.scoring["the batch size"] = str([trainer.batch_size, trainer.eval_batch_size])
 
         # The engine, with the weights and the state to go on from.
         start.load(model)
@@ -170,6 +173,38 @@ class TrainingParts:
             self.plateau = Plateau(settings.scheduler, self.objective, engine.base_rate)
         self.schedule = schedule_for(settings, length, self.plateau)
         self.callbacks = build_callbacks(settings)
+        self.changed_scoring: list[str] = []
+        """Why the best so far has been forgotten, if it has."""
+        if stored and checkpoint:
+            self._continue_progress(job, stored, checkpoint)
+
+    def _continue_progress(self, job: Job, stored: Record, checkpoint: Checkpoint) -> None:
+        progress, objective, total = self.progress, self.objective, self.length.total_steps
+        if progress.step > total:
+            raise UserError(
+                f"{job.folder} is at step {progress.step}, and this run would end at step {total}."
+                "\nRaise trainer.max_epochs or max_steps, or use anyrank resume."
+            )
+        if total != stored.total_steps:
+            progress.stop_requested = False
+        if not progress.metrics:
+            return
+        with suppress(UnknownMetric):  # A metric that is new appears in the next evaluation.
+            objective.settle(progress.metrics)
+        # run.json is no witness: an attempt rewrites that even if it saves no checkpoint.
+        then = checkpoint.manifest.get("scoring") or _scoring_in_record(stored)
+        now = self.scoring | objective.goal()
+        if not (stored.parent and progress.step <= stored.parent["step"]):
+            del now["the experiment"]  # Only a fork can change it. Otherwise a file has only moved.
+        self.changed_scoring = [name for name in now if then.get(name, now[name]) != now[name]]
+        if self.changed_scoring:
+            progress.best_step, progress.best_value, progress.stale_evaluations = None, None, 0
+        if set(self.changed_scoring) - objective.goal().keys():
+            progress.evaluated_step, progress.metrics = 0, {}
+            for plateau in self.callback_states.get("built_in/plateau", ()):
+                plateau.pop("watched", None)  # It keeps its rate, and starts counting again.
+        elif self.changed_scoring and progress.evaluated_step == progress.step:
+            objective.judge(progress)
 
 
 def _load_data(
@@ -219,21 +254,34 @@ def _length_of(
     return ending_at(min(last, steps[-1]))
 
 
-def _continue_progress(
-    progress: Progress, job: Job, length: Length, objective: Objective, stored: Record
-) -> None:
-    if progress.step > length.total_steps:
-        raise UserError(
-            f"{job.folder} is at step {progress.step}, and this run would end at step "
-            f"{length.total_steps}.\nRaise trainer.max_epochs or max_steps, or use anyrank resume."
-        )
-    if length.total_steps != stored.total_steps:
-        progress.stop_requested = False
-    with suppress(UnknownMetric):  # A metric that is new appears in the next evaluation.
-        objective.settle(progress.metrics)
-    was = stored.optimized_metric, stored.optimized_mode
-    is_judged_anew = was != (objective.metric, objective.mode)
-    if is_judged_anew and (stored.optimized_metric or not progress.best_step):
-        progress.best_step, progress.best_value, progress.stale_evaluations = None, None, 0
-        if objective.metric and progress.evaluated_step == progress.step:
-            objective.judge(progress)
+def _scoring_of(job: Job, info: DataInfo) -> dict[str, str]:
+    """Checksums of what decides the scores of given weights. Each checkpoint keeps them."""
+    config, trainer = job.config, job.settings.trainer
+    scorers = {key: config.get(key) for key in ("task", "metrics")}
+    defined = definitions_of(scorers)
+    code = {name: sha for name, sha in defined.checksums.items() if name not in defined.values}
+    values = {
+        "the experiment": identity(
+            {key: config[key] for key in ("run_dir", "data", "model", "task")}
+        ),
+        "trainer.max_eval_batches": trainer.max_eval_batches,
+        "trainer.eval_precision": trainer.eval_precision,
+    }
+    for name, node in (config.get("metrics") or {}).items():
+        values[f"metrics.{name}"] = flatten({name: node})
+    checksums = {name: json_sha256(value) for name, value in values.items()}
+    return checksums | code | reachable_modules(scorers) | _held_out_checksums(vars(info))
+
+
+def _scoring_in_record(stored: Record) -> dict[str, str]:
+    """For a checkpoint that keeps none."""
+    known = _held_out_checksums(stored.data)
+    if stored.optimized_metric or not stored.best_step:
+        known |= {key: str(getattr(stored, key)) for key in ("optimized_metric", "optimized_mode")}
+    # A fork drops its parent's scores from the record if it changes what they depend on.
+    return known if stored.metrics else known | {"the experiment": "another"}
+
+
+def _held_out_checksums(data: Node | None) -> dict[str, str]:
+    checksums = data_checksums(data)
+    return {f"the data: {k}": v for k, v in checksums.items() if not k.startswith("train")}

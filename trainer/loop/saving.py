@@ -81,8 +81,8 @@ class Draft:
                 values[key] = encode(value, key, lambda part: files.add(next(nested_keys), part))
         return {"files": files.flush(), "frozen_files": shared.flush(), "values": values}
 
-    def commit(self, parts: list[dict[str, Any]], choices: dict[str, Any]) -> None:
-        manifest = {"format_version": FORMAT_VERSION, "progress": self.progress, "choices": choices}
+    def commit(self, parts: list[Node], facts: Node) -> None:
+        manifest = {"format_version": FORMAT_VERSION, "progress": self.progress, **facts}
         for key in parts[0]:
             manifest[key] = {name: entry for part in parts for name, entry in part[key].items()}
         for path in Checkpoint(self.folder, manifest).files:
@@ -119,7 +119,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         parameters = sum(g.size for g in parts.groups) if self._has_fixed_body else parts.parameters
         self._folder, self._files, self._engine, self._log = files.job.folder, files, engine, log
         self._world, self._trainer = engine.world, engine.settings.trainer
-        self._length, self._frozen = length, parts.frozen
+        self._length, self._frozen, self._parts = length, parts.frozen, parts
         self._can_hold = parameters <= _MAX_HELD_PARAMETERS
         self._is_large = parameters >= _MIN_LARGE_PARAMETERS
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
@@ -195,12 +195,16 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
                 return False
         return True
 
+    def _facts(self) -> Node:
+        scoring = self._parts.scoring | self._parts.objective.goal()
+        return {"choices": self._files.choices, "scoring": scoring}
+
     def _begin(self, progress: Progress) -> Draft:
         self._files.sync_metrics()
         if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
             entries, best_progress = self._held_best
             with closing(Draft(self._folder, best_progress)) as best:
-                best.commit([best.write(entries, self._frozen), *self._body], self._files.choices)
+                best.commit([best.write(entries, self._frozen), *self._body], self._facts())
         return Draft(self._folder, asdict(progress))
 
     def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
@@ -223,7 +227,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         self._cost_s = self._saved_at - started
 
     def _commit(self, draft: Draft, parts: list[dict[str, Any]]) -> None:
-        draft.commit(parts, self._files.choices)
+        draft.commit(parts, self._facts())
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
         kept = self._files.record.steps_kept_with(draft.progress)
