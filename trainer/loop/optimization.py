@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ContextDecorator, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -13,17 +13,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...general_util import UserError, log, patched, suggestion
 from ...general_util.accelerator import CPU
 from ...general_util.seeding import keeping_generators
+from ...general_util.tensors import digest
 from ..config import Node, Settings, build, locate
 from ..config.checks import from_text, obstacle_to
 from ..config.schema import PhaseSettings, SchedulerSettings
 from ..config.targets import arguments_of, check_arguments, parameters_of
 from ..engines import traits_of
 from ..engines.modules import has_sparse_gradients
-from ..engines.update import ClosureUse, UpdatePlan
+from ..engines.update import ClosureUse, UpdatePlan, is_torchs, with_modes
 from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan, TorchSchedule
 from ..runs import Length
 from ..tasks.task_parts import TaskParts
@@ -32,6 +34,9 @@ from .evaluation import Objective
 
 _ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
 _NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
+_MOST_TOY_STEPS = 10_000  # They outlast a warm-up, and take a few seconds.
+# Their pieces fill the CPU's vectors too, so an element is rounded alike in a piece and the whole.
+_TOY_SHAPES = (16, 16), (128,), (8, 16)
 _COUNT = "a whole number, 0 or more", lambda value: type(value) is int and value >= 0
 _RATE = "a number, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < math.inf
 _ENTRY_RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
@@ -163,7 +168,7 @@ def plan_updates(
         for key, node in nodes.items():
             if closure := _closure_use(node, key):
                 _check_closure_fits(node, settings, precision, is_grouped)
-            _check_fits_engine(node, key, settings)
+            _check_fits_engine(node, key, settings, min(total_steps, _MOST_TOY_STEPS))
 
         def make(named: dict[str, nn.Parameter]) -> Optimizer:
             if not named:
@@ -176,7 +181,10 @@ def plan_updates(
                 if held := {g: here[g] for g in groups if here[g] and keys[g] == key}:
                     fused = may_fuse and _can_fuse(node, key, settings, precision)
                     optimizers.append(_build(node, key, held, fused, bool(settings.param_groups)))
-            return GroupedOptimizer(optimizers) if is_grouped else optimizers[0]
+            optimizer: Any = GroupedOptimizer(optimizers) if is_grouped else optimizers[0]
+            if traits_of(settings).uses_dtensors and not is_torchs(optimizer):
+                optimizer.step = _ReadingWholeNumbers()(optimizer.step)
+            return optimizer
 
         turns = phase.name or None, names, phase.repeat, phase.every
         return UpdatePlan(make, schedule, closure, settings.trainer.clip_grad_norm, *turns)
@@ -217,40 +225,59 @@ def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
     return "fused" in parameters_of(target) and not (node.get("foreach") or node.get("dampening"))
 
 
-def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
-    target, traits = locate(node, key), traits_of(settings)
-    flattens, name = traits.flattens_parameters, getattr(target, "__name__", node["_target_"])
-    if not (flattens or traits.uses_dtensors or settings.dist.tensor_parallel > 1):
-        return
-    # FSDP's tensors know their whole shape, so norms and reductions come out right there.
-    is_unknown = not traits.uses_dtensors and not target.__module__.startswith("torch.optim")
-    if name in _NEED_WHOLE_PARAMETERS or (is_unknown and not _is_elementwise(node, key, flattens)):
+class _ReadingWholeNumbers(TorchDispatchMode, ContextDecorator):
+    """A sum over FSDP's tensors spans all ranks, but `float` and `item` would read this rank's."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and hasattr(args[0], "full_tensor"):
+            return args[0].full_tensor().item()
+        return func(*args, **(kwargs or {}))
+
+
+def _check_fits_engine(node: Node, key: str, settings: Settings, steps: int) -> None:
+    target, traits, dist = locate(node, key), traits_of(settings), settings.dist
+    name = getattr(target, "__name__", node["_target_"])
+    slices = traits.flattens_parameters or dist.tensor_parallel > 1
+
+    def piece_of(whole: Tensor) -> Tensor:
+        piece = whole[tuple(slice(size // 2 if slices else 0, None) for size in whole.shape)]
+        return (piece.flatten() if traits.flattens_parameters else piece).clone()
+
+    fits = name not in _NEED_WHOLE_PARAMETERS or not (slices or traits.uses_dtensors)
+    if (slices or dist.pipeline_parallel > 1) and not target.__module__.startswith("torch.optim"):
+        with _on_a_toy():  # After an error, the run itself will show what it met.
+            # One rank lacks the last parameter, and must update its pieces of the others alike.
+            wholes = _trained_toy(node, key, steps, _TOY_SHAPES, Tensor.clone)
+            pieces = _trained_toy(node, key, steps, _TOY_SHAPES[:-1], piece_of)
+            fits = fits and digest(pieces) == digest(*map(piece_of, wholes[:-1]))
+    if not fits:
         raise UserError(
-            f"{name} needs whole parameters, and engine={settings.engine_name} would hand it "
-            "slices here.\nUse engine=ddp or pipeline, without tensor parallelism. To treat "
-            "parameters by their shape, use param_groups with max_ndim."
+            f"{name} needs whole parameters, or a statistic over all of them, and each rank would "
+            "hand it only a part.\nUse engine=ddp, without tensor or pipeline parallelism. To "
+            "treat parameters by their shape, use param_groups with max_ndim."
         )
 
 
-def _is_elementwise(node: Node, key: str, flattens: bool) -> bool:
-    """Whether it updates the halves of a small matrix and vector as it updates them whole."""
-
-    def trained(in_halves: bool) -> Tensor:
-        CPU.seed_everything(0)
-        wholes = [torch.randn(4, 6), torch.randn(6)]
-        optimizer = build(node, key, [nn.Parameter(whole) for whole in wholes])
-        for group in optimizer.param_groups if in_halves else ():
-            views = [p.detach().flatten() if flattens else p.detach() for p in group["params"]]
-            group["params"] = [nn.Parameter(half) for view in views for half in view.chunk(2)]
-        for step in range(3):
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                parameter.grad = (parameter.detach() + step).sin()
-            optimizer.step()
-        return torch.cat([whole.flatten() for whole in wholes])
-
-    with _on_a_toy():
-        return trained(False).allclose(trained(True), 1e-6, 1e-7)
-    return True  # The run itself will show what it met.
+def _trained_toy(
+    node: Node, key: str, steps: int, shapes: Any, piece_of: Callable[[Tensor], Tensor]
+) -> list[nn.Parameter]:
+    """As under ZeRO, the optimizer is built on whole weights, and steps on their pieces."""
+    CPU.seed_everything(0)
+    weights = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+    optimizer = build(node, key, weights[:])
+    for weight in weights:
+        for name, value in optimizer.state.get(weight, {}).items():
+            if getattr(value, "shape", None) == weight.shape:
+                optimizer.state[weight][name] = piece_of(value)
+        weight.data = piece_of(weight.data)
+    for member in with_modes(optimizer):
+        member.train()
+    for step in range(steps):
+        CPU.seed_everything(step)
+        for weight in weights:  # A rule may apply only to large gradients, or to vanishing ones.
+            weight.grad = (weight.data + step / 100).sin() * (100, 1e-14, 1)[step % 3]
+        optimizer.step()
+    return weights
 
 
 def _closure_use(node: Node, key: str) -> ClosureUse | None:
@@ -397,8 +424,8 @@ def _custom_node(settings: SchedulerSettings) -> Node:
 
 def _takes_optimizer(settings: SchedulerSettings) -> bool:
     target = locate(_custom_node(settings), "scheduler")
-    is_torchs = inspect.isclass(target) and issubclass(target, lr_scheduler.LRScheduler)
-    return is_torchs or "optimizer" in parameters_of(target)
+    is_scheduler = inspect.isclass(target) and issubclass(target, lr_scheduler.LRScheduler)
+    return is_scheduler or "optimizer" in parameters_of(target)
 
 
 def _torch_scheduler(node: Node, key: str, total: int | None, optimizer: Optimizer) -> Any:
