@@ -157,6 +157,11 @@ def _per_sample(
     """The attribute `name`, if all datasets have it. Otherwise each rank measures a share."""
     arrays: list[Any] = [getattr(dataset, name, None) for dataset in _datasets_of(samples)]
     if all(array is not None for array in arrays):
+        if list(map(np.shape, arrays)) != [(len(dataset),) for dataset in _datasets_of(samples)]:
+            raise UserError(
+                f"the dataset's `{name}` does not hold a number for each of its samples.\nCorrect "
+                "it, or rename it, and the samples will be measured."
+            )
         return np.concatenate(arrays, dtype=np.float64)[samples.indices]
     if len(samples) > _MAX_MEASURED_SAMPLES:
         raise UserError(

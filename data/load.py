@@ -132,7 +132,9 @@ def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
         kept = earlier.positive if earlier and earlier.classes == classes else None
         # The rarer class is that of the whole set, so that all folds have the same.
         share = 0 if source.labels.targets is None else source.labels.targets.mean()
-        info = replace(info, positive=positive_of(classes, data.positive, share, kept))
+        info = replace(info, positive=(place := positive_of(classes, data.positive, share, kept)))
+        if source.known:
+            log.info(f"The positive class is {classes[place][:30]!r}.")
     elif data.positive is not None:
         labels = [target["categories"] for target in (info.encoding or {}).get("targets", ())]
         if {len(two) == 2 and positive_of(two, data.positive) for two in labels} != {1}:

@@ -32,6 +32,10 @@ class ConvNet(nn.Module):
         widths: Sequence[int] = (32, 64, 128),
     ) -> None:
         super().__init__()
+        if not widths or not all(isinstance(width, int) and width > 0 for width in widths):
+            raise ValueError(f"widths must list whole numbers above 0, not {widths!r}")
+        if len(input_shape) != 3 or min(input_shape[1:]) < 2 ** len(widths):
+            raise ValueError(f"{len(widths)} stages need larger images than shape {input_shape}")
         self.stages = nn.Sequential(*map(Stage, [input_shape[0], *widths], widths))
         self.fc = nn.Linear(widths[-1], num_classes)
 

@@ -51,6 +51,10 @@ class PyramidNet(nn.Module):
         bottleneck: bool = False,
     ) -> None:
         super().__init__()
+        if len(input_shape) != 3:
+            raise ValueError(f"PyramidNet needs images, not shape {tuple(input_shape)}")
+        if not isinstance(alpha, int | float) or alpha < 0:
+            raise ValueError(f"alpha must be a number, 0 or more, not {alpha!r}")
         if not isinstance(bottleneck, bool):
             raise ValueError(f"bottleneck must be true or false, not {bottleneck!r}")
         unit = 9 if bottleneck else 6

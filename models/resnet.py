@@ -26,6 +26,8 @@ class BasicBlock(nn.Module):
 
 
 def resnet18(input_shape: Sequence[int] = (3, 224, 224), num_classes: int = 1000) -> nn.Module:
+    if len(input_shape) != 3:
+        raise ValueError(f"ResNet needs images, not shape {tuple(input_shape)}")
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=_stem(3),
         bn1=nn.BatchNorm2d(64),

@@ -63,6 +63,10 @@ class WhitenedNet(nn.Module):
         views: int = 1,
     ) -> None:
         super().__init__()
+        if not widths or not all(isinstance(width, int) and width > 0 for width in widths):
+            raise ValueError(f"widths must list whole numbers above 0, not {widths!r}")
+        if len(input_shape) != 3 or min(input_shape[1:]) <= 2 ** len(widths):
+            raise ValueError(f"{len(widths)} stages need larger images than shape {input_shape}")
         if views not in _SHIFTS:
             raise ValueError(f"views must be 1, 2 or 6, not {views!r}")
         self.views = views

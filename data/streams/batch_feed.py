@@ -62,7 +62,7 @@ def open_stream(settings: Settings, node: Node, key: str, built: Any) -> tuple[A
     build = partial(_shard if is_sharded else build_dataset, node, key, lanes=lanes)
     source = StreamSource(f"data.{key}", build, lanes, number_of(key))
     count = max(BLOCK, settings.trainer.batch_size if settings.trainer.overfit else 0)
-    get_world_size, probes = dist.get_world_size, [Lane(source, n, seed=0) for n in (0, 1)]
+    get_world_size, probes = dist.get_world_size, [Lane(source, n, seed=0) for n in range(lanes)]
 
     def read(number: int) -> FirstSamples:
         probes[number].begin(0)
@@ -77,27 +77,30 @@ def open_stream(settings: Settings, node: Node, key: str, built: Any) -> tuple[A
         return get_world_size(group)
 
     with keeping_generators(), patched("torch.distributed.get_world_size", noting_calls):
-        if not (first := read(0)):
-            raise UserError(f"data.{key} ({node['_target_']}) has no samples in its first lane.")
-        if not gives_first(0):
+        for number in range(lanes):
+            if first := read(number):
+                break
+        else:
+            raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
+        if not gives_first(number):
             if is_sharded:
                 raise UserError(
                     f"data.{key} has another order each time that it is built, so its lanes would "
                     "not share out the shards.\nGive its shuffle a seed."
                 )
             source.reseeds = True
-            first = read(0)
-            source.repeats = gives_first(0)
-        if lanes > 1 and gives_first(1):
+            first = read(number)
+            source.repeats = gives_first(number)
+        if number + 1 < lanes and gives_first(number + 1):
             raise UserError(
-                f"lanes 0 and 1 of data.{key} give the same samples.\nLet each read its own part, "
-                "such as files[lane::lanes]."
+                f"lanes {number} and {number + 1} of data.{key} give the same samples.\nLet each "
+                "read its own part, such as files[lane::lanes]."
             )
         if key == "train":
             # If a checkpoint cannot hold its state, reading the stream again gives the same run.
             with suppress(UserError, NotImplementedError):
                 if hasattr(built, "state_dict") and hasattr(built, "load_state_dict"):
-                    _copy(probes[0].stream.state_dict())
+                    _copy(probes[number].stream.state_dict())
                     source.copy_state = _copy
             with suppress(TypeError, NotImplementedError):  # As from a DataLoader or ChainDataset.
                 lengths = [len(build(n)) for n in range(lanes) if isinstance(built, Sized)]

@@ -46,7 +46,7 @@ def list_partitions(cluster: str | None) -> dict[str, Partition] | None:
     if not (shutil.which("sbatch") and shutil.which("sinfo")):
         return None
     try:
-        rows = _table("sinfo", cluster, "%P|%c|%G", "--exact", "--all")
+        rows = _table("sinfo", cluster, "%P|%c|%G", "--exact")
     except SlurmError as error:
         named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
         if not named and _NO_CONFIG.search(str(error)):

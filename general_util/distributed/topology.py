@@ -14,6 +14,7 @@ Environment = Mapping[str, str]
 LOOPBACK = "127.0.0.1"
 INHERITED = "ANYRANK_TOPOLOGY"
 _TAKEN = "ANYRANK_RANK_TAKEN"
+MAX_RANKS = 100_000
 # SLURM numbers its own steps (batch, extern, interactive) from the top of the 32-bit range.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _JOB_NAMED_BY = {
@@ -38,8 +39,11 @@ class Topology:
     """The same on all ranks of a job, and different between jobs."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.rank < self.world_size:
-            raise UserError(f"there is no rank {self.rank} of {self.world_size}.\nCount from 0.")
+        if not 0 <= self.rank < self.world_size <= MAX_RANKS:
+            raise UserError(
+                f"this process is rank {self.rank} of {self.world_size}, which cannot be.\n"
+                f"Ranks count from 0, and a job has at most {MAX_RANKS:,}."
+            )
 
     @property
     def is_loopback(self) -> bool:
@@ -124,7 +128,7 @@ def _in_slurm_step(env: Environment) -> bool:
         "SLURM_STEP_NUM_TASKS" in env
         and "SLURM_PROCID" in env
         and "SLURM_PTY_PORT" not in env
-        and 0 <= int(env.get("SLURM_STEP_ID") or 0) < _FIRST_SPECIAL_STEP
+        and 0 <= _integer(env, "SLURM_STEP_ID", 0) < _FIRST_SPECIAL_STEP
     )
 
 
@@ -168,7 +172,7 @@ def read_topology(
     rank, world_size, local_rank, local_size = _ranks(launcher, env, nnodes, node_rank)
     address, port = parse_init_method(init_method)
     address = address or env.get("MASTER_ADDR") or env.get("PET_MASTER_ADDR")
-    port = port or int(env.get("MASTER_PORT") or env.get("PET_MASTER_PORT") or 0) or None
+    port = port or _integer(env, "MASTER_PORT", _integer(env, "PET_MASTER_PORT", 0)) or None
     key = str([launcher, port, *(env.get(name) for name in _JOB_NAMED_BY.get(launcher, ()))])
     one_node = local_size == world_size
     if launcher == "torchrun" and not init_method:
@@ -203,23 +207,24 @@ def parse_init_method(init_method: str | None) -> tuple[str | None, int | None]:
 def _ranks(launcher: str, env: Environment, nnodes: int | None, node_rank: int | None) -> list[int]:
     """Rank, world size, local rank and local world size."""
     if launcher in ("torchrun", "deepspeed", "environment"):
-        local = int(env["LOCAL_RANK"])
-        local_size = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or local + 1)
-        return [int(env["RANK"]), int(env["WORLD_SIZE"]), local, local_size]
+        rank, size, local = (_integer(env, name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        local_size = _integer(env, "LOCAL_WORLD_SIZE", _integer(env, "LOCAL_SIZE", local + 1))
+        return [rank, size, local, local_size]
     if launcher == "mpirun":
         names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-        return [int(env[f"OMPI_COMM_WORLD_{name}"]) for name in names]
+        return [_integer(env, f"OMPI_COMM_WORLD_{name}") for name in names]
     if launcher == "submitit_local":
-        return [int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["SUBMITIT_LOCAL_NTASKS"])] * 2
+        return [_integer(env, f"SUBMITIT_LOCAL_{name}") for name in ("GLOBALID", "NTASKS")] * 2
     if launcher == "slurm":
-        counts = tasks_per_node(env, size := int(env["SLURM_STEP_NUM_TASKS"]))
-        local_size = counts[min(int(env.get("SLURM_NODEID") or 0), len(counts) - 1)]
-        return [int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size]
+        rank, size = _integer(env, "SLURM_PROCID"), _integer(env, "SLURM_STEP_NUM_TASKS")
+        counts = tasks_per_node(env, size)
+        local_size = counts[min(_integer(env, "SLURM_NODEID", 0), len(counts) - 1)]
+        return [rank, size, _integer(env, "SLURM_LOCALID"), local_size]
     if launcher == "pods":
         # Newer Kubeflow counts processes in WORLD_SIZE, and pods in PET_NNODES.
-        pods = int(env.get("PET_NNODES") or env["WORLD_SIZE"])
-        return [int(env.get("PET_NODE_RANK") or env["RANK"]), pods, 0, 1]
-    if (nnodes or 1) > 1 and node_rank is None:
+        node_rank = _integer(env, "PET_NODE_RANK" if "PET_NODE_RANK" in env else "RANK")
+        nnodes = _integer(env, "PET_NNODES" if "PET_NNODES" in env else "WORLD_SIZE")
+    elif (nnodes or 1) > 1 and node_rank is None:
         raise UserError(
             f"dist.nnodes={nnodes}, but nothing says which node this is.\nGive each node its "
             "dist.node_rank, from 0, and all the same dist.init_method=tcp://FIRST_NODE:PORT."
@@ -237,6 +242,15 @@ def _first_slurm_host(launcher: str, env: Environment) -> str:
             "Set MASTER_ADDR on every node, or dist.init_method=tcp://FIRST_NODE:PORT."
         )
     return first
+
+
+def _integer(env: Environment, name: str, default: int | None = None) -> int:
+    if not env.get(name) and default is not None:
+        return default
+    try:
+        return int(env.get(name, ""))
+    except ValueError:
+        raise UserError(f"{name} must be a whole number, not {env.get(name)!r}.") from None
 
 
 def tasks_per_node(env: Environment, default: int) -> list[int]:

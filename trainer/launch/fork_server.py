@@ -33,6 +33,7 @@ from ...general_util.distributed.processes import REQUEUE_SIGNALS, STOP_SIGNALS,
 from ...general_util.distributed.topology import Topology
 from ...general_util.user_code import note_sources
 from ..config import Job
+from ..config.schema import HUGGINGFACE, TIMM
 from ..runs import resuming, run_folder, stored_run
 from .ranks import JOB_VARIABLE, child_command
 
@@ -42,6 +43,14 @@ _POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
 _PRELOADED = ("numpy.ma", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
 _MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
+_PRELOADED_FOR_MODELS = {
+    TIMM: ("timm",),
+    HUGGINGFACE: (
+        "transformers.modeling_layers",
+        "transformers.modeling_utils",
+        "transformers.models.auto.tokenization_auto",
+    ),
+}
 _GPU_FILES = {"/dev/nvidia-uvm", "/dev/kfd"}
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _MAX_LINE_BYTES = 2**20
@@ -86,10 +95,11 @@ class ForkServer:
         self._inherited = inherited
         self._connection, server_end = Pipe()
         with server_end:
-            call = f"from {__name__} import serve; serve({server_end.fileno()}, run_handed_job)"
-            self._process = subprocess.Popen(child_command(call), pass_fds=[server_end.fileno()])
+            command = _server_command(server_end.fileno(), forks=True)
+            self._process = subprocess.Popen(command, pass_fds=[server_end.fileno()])
+        library = _PRELOADED_FOR_MODELS.get(job.settings.model["_target_"], ())
         with suppress(OSError):
-            self._connection.send(paths)
+            self._connection.send((paths, library))
 
     def usable_gpus(self, job: Job, signals: StopSignals) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
@@ -164,15 +174,26 @@ def _send_signal(ranks: list[psutil.Process], number: int) -> None:
             rank.send_signal(number)
 
 
-def serve(descriptor: int, run_job: Callable[[], None]) -> None:
-    """The server's main function. Each forked rank calls `run_job`, which ends in sys.exit."""
+def _server_command(descriptor: int, forks: bool) -> list[str]:
+    call = f"serve({descriptor}, {forks}, run_handed_job)"
+    return child_command(f"from {__name__} import serve; {call}")
+
+
+def serve(descriptor: int, forks: bool, run_job: Callable[[], None]) -> None:
+    """The server's main function. Each forked rank calls `run_job`, which ends in sys.exit.
+
+    A server that is not safe to fork replaces itself by one whose ranks each start Python afresh.
+    """
     # Ctrl-C and SLURM signal every process. The server must outlast its ranks, to report on them.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    os.set_inheritable(descriptor, False)
     with Connection(descriptor) as launcher:
         try:
-            _answer_requests(launcher, forks=_prepare_to_fork(launcher.recv()))
+            variables = dict(os.environ)
+            if forks and not _prepare_to_fork(*launcher.recv()):
+                os.execve(sys.executable, _server_command(descriptor, forks=False), variables)
+            os.set_inheritable(descriptor, False)
+            _answer_requests(launcher, forks)
         except (EOFError, OSError):  # The launcher has gone.
             os._exit(FAILED)
     preloaded = set(sys.modules)
@@ -201,15 +222,18 @@ def preload(kind: str, thawing: ExitStack) -> None:
         gc.enable()
 
 
-def _prepare_to_fork(import_paths: list[str]) -> bool:
+def _prepare_to_fork(import_paths: list[str], modules: list[str]) -> bool:
     """Import what the ranks share, and say whether this process is still safe to fork."""
     if sys.platform != "linux":  # macOS's system libraries break in a fork.
         return False
     sys.path[:] = dict.fromkeys([*import_paths, *sys.path])
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # As `require` does before transformers.
     try:
         # Should an import ask whether there is a GPU, this answers without starting CUDA.
         with processes.environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             preload("train", ExitStack())
+            for name in modules:
+                importlib.import_module(name)
         note_sources()  # Each rank would otherwise do that again.
         processes.flush_output()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
@@ -221,7 +245,7 @@ def _prepare_to_fork(import_paths: list[str]) -> bool:
 
 
 def _answer_requests(launcher: Connection, forks: bool) -> None:
-    """Returns only in a forked rank. Unless it `forks`, each rank starts Python afresh."""
+    """Returns only in a forked rank."""
     while True:
         if (request := launcher.recv()) == "ready":
             launcher.send(True)
@@ -254,6 +278,9 @@ def _start_rank(variables: dict[str, str], forks: bool) -> int:
         # A new process would have generators of its own. Python's `random` sees to that by itself.
         numpy.random.seed()
         torch.default_generator.seed()
+        # Until the rank listens, Ctrl-C has nothing to save and no traceback to show.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, REQUEUE_SIGNALS)
     return pid
 

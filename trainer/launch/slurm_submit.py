@@ -18,7 +18,7 @@ from pathlib import Path
 
 import submitit
 
-from ...general_util import UserError, log, print_error, write_text
+from ...general_util import UserError, log, print_error, suggestion, write_text
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, as_launcher, environment
@@ -119,12 +119,17 @@ def _checked_options(job: Job) -> Node:
             raise UserError(
                 f"dist.sbatch sets {key}, which anyrank sets.\nUse {_SET_BY_ANYRANK[key]}."
             )
+        if not re.fullmatch(r"\w+", key, re.ASCII):
+            raise UserError(
+                f"dist.sbatch has the key {key!r}, which is no name of an option.\n"
+                "Write it as in dist.sbatch={qos:high}."
+            )
     extra = {key: value for key, value in extra.items() if value is not None and value is not False}
     # Quoting keeps a value from the shell, but sbatch ends an option where its line ends.
     values = {f"dist.sbatch.{key}": value for key, value in extra.items()}
     values |= {f"dist.{key}": getattr(dist, key) for key in ("partition", "account", "memory")}
     for key, value in (values | {"run_dir": job.folder}).items():
-        if _CONTROL_CHARACTER.search(f"{key}={value}"):
+        if _CONTROL_CHARACTER.search(str(value)):
             raise UserError(
                 f"{key}={str(value)!r} has a line break or another control character, which a "
                 "batch script cannot hold.\nRemove it."
@@ -141,7 +146,11 @@ def _usable_partitions(asked: str | None, cluster: str | None) -> list[slurm.Par
     partitions = slurm.list_partitions(cluster) or {}
     if asked is None:
         return [partition for name, partition in partitions.items() if name.endswith("*")]
-    return [each for name, each in partitions.items() if name.rstrip("*") in asked.split(",")]
+    by_name = {name.rstrip("*"): partition for name, partition in partitions.items()}
+    for name in asked.split(","):
+        if by_name and name not in by_name:
+            raise UserError(f"the cluster has no partition {name}.\n{suggestion(name, by_name)}")
+    return [by_name[name] for name in asked.split(",") if by_name]
 
 
 def _step_options(dist: DistSettings) -> list[str]:

@@ -178,4 +178,6 @@ def _state_of(value: Any) -> Any:
         state |= getattr(value, "__dict__", {})
         # Hooks are filed under numbers that differ from one module to the next.
         return {key: state[key] for key in state if "_hooks" not in key and key != "training"}
-    return re.sub(r"0x[0-9a-f]+", "", repr(value))
+    with suppress(Exception):
+        return re.sub(r"0x[0-9a-f]+", "", repr(value))
+    return None

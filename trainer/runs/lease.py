@@ -38,6 +38,9 @@ class Lease:
             # A holder that renewed at the last moment may write until it notices.
             if earlier != _FREE and self._fs.cat_file(self._place(self._number - 1)) != earlier:
                 time.sleep(self._seconds)
+            with suppress(OSError):  # A bucket may forbid deleting.
+                for number in self._numbers()[:-1]:
+                    self._fs.rm_file(self._place(number))
             yield
         finally:
             done.set()

@@ -31,6 +31,9 @@ def check_named_file(path: Path, *inputs: Path) -> None:
     if path.resolve() in map(Path.resolve, inputs) or (path.exists() and not path.is_file()):
         raise UserError(f"--output {path} is the input, a folder or a device.\nName another file.")
     _check_outside_runs(path)
+    with _explaining_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def check_csv_file(path: Path, *inputs: Path) -> None:
@@ -52,6 +55,8 @@ def check_folder(folder: Path, *names: str) -> None:
 
 def check_model_folder(folder: Path) -> None:
     """Which files a library will write is known only afterwards, but not in a run's folder."""
+    if folder.is_file():
+        raise UserError(f"--output {folder} is a file.\nName a folder.")
     _check_outside_runs(folder / WEIGHTS)
 
 

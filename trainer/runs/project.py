@@ -229,11 +229,13 @@ class Snapshot:
     def is_intact(self) -> bool:
         """Its files are as they were, and nothing that could be imported has joined them."""
         listed = self.checksums
-        for path in self.path.rglob("*"):
-            is_module = path.suffix in (".py", ".pyc", ".so") and path not in listed
-            if path.is_symlink() or (is_module and path.parent.name != "__pycache__"):
-                return False
-        return all(path.is_file() and file_sha256(path) == listed[path] for path in listed)
+        with suppress(OSError):
+            for path in self.path.rglob("*"):
+                is_module = path.suffix in (".py", ".pyc", ".so") and path not in listed
+                if path.is_symlink() or (is_module and path.parent.name != "__pycache__"):
+                    return False
+            return all(path.is_file() and file_sha256(path) == listed[path] for path in listed)
+        return False
 
     def differences(self, other: "Snapshot") -> list[str]:
         """The Python files that differ, or that only one of the two has."""

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -140,6 +141,8 @@ class Record:
             cause = "it lacks a status or metrics"
         elif wrong := [name for name in types if not isinstance(content[name], types[name])]:
             cause = f"{wrong[0]} has the wrong type"
+        elif wrong := [k for k, v in content["metrics"].items() if not isinstance(v or 0, Real)]:
+            cause = f"the metric {wrong[0]} is not a number"
         else:
             return cls(**{name: content[name] for name in types})
         raise UserError(f"{path} is damaged: {cause}.")

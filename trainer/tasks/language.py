@@ -332,6 +332,11 @@ class Seq2Seq(LanguageTask):
         super().adapt(setup)
 
     def count(self, batch: Any) -> Any:
+        if not isinstance(batch, Mapping) or not isinstance(batch.get("labels"), Tensor):
+            raise UserError(
+                'task=seq2seq needs batches that are dicts with the inputs and "labels".\n'
+                "Return those from the dataset or from data.collate."
+            )
         return (batch["labels"] != IGNORED).sum()
 
     def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:

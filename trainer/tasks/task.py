@@ -51,6 +51,11 @@ class Task:
     @cached_property
     def run(self) -> Position:
         """Where the run stands."""
+        return self._position
+
+    @cached_property
+    def _position(self) -> Position:
+        """Apart from `run`, which a subclass may use for something else."""
         return Position()
 
     def step(self, model: Any, batch: Any) -> Any:
@@ -108,7 +113,7 @@ class TaskRunner(Task):
     """A task as the rest of anyrank sees it.
 
     The built-in tasks inherit from this. A user's task is wrapped in a `UserTask`, so that its
-    attributes cannot collide with these.
+    attributes may have any name.
     """
 
     logged_names: tuple[str, ...] = ()
@@ -140,7 +145,7 @@ class TaskRunner(Task):
 
     @cached_property
     def position(self) -> Position:
-        return self.run
+        return self._position
 
     @cached_property
     def user_object(self) -> Any:
@@ -197,7 +202,7 @@ class UserTask(TaskRunner):
     """Runs a user's subclass of `Task`."""
 
     def __init__(self, task: Task, phases: Sequence[str] = ()) -> None:
-        self.user_object, self.position, self.phases = task, task.run, tuple(phases)
+        self.user_object, self.position, self.phases = task, task._position, tuple(phases)
         self.combines = type(task).combine is not Task.combine
         self.counts_samples = type(task).count is Task.count
         vars(self).update(step=task.step, count=task.count, combine=task.combine)

@@ -96,6 +96,9 @@ def declared_names(holder: Any, kind: str) -> Sequence[str]:
     """The attributes that a task lists as "trained" or as "frozen"."""
     names = getattr(holder if isinstance(holder, Task) else Task, kind)
     names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple | set) or not all(type(name) is str for name in names):
+        # An attribute that only happens to have this name, such as a frozen model.
+        return [*Task.frozen, kind] if kind == "frozen" else []
     held = _attributes_of(holder)
     for name in sorted(set(names) - {*held, *Task.frozen}):
         raise UserError(

@@ -52,6 +52,7 @@ def test_each_launchers_environment_gives_its_topology(env, expected):
         (STEP | {"SLURM_STEP_NODELIST": "n[1"}, {}, "MASTER_ADDR"),
         (STEP | {"SLURM_STEP_NODELIST": "n[a]"}, {}, "MASTER_ADDR"),
         (POD | {"RANK": "2"}, {}, "rank 2 of 2"),
+        (POD | {"MASTER_PORT": "http"}, {}, "MASTER_PORT must be"),
         ({}, {"nnodes": 2}, "dist.node_rank"),
         ({}, {"init_method": "file:///x"}, "tcp://HOST:PORT"),
     ],

@@ -73,10 +73,11 @@ def test_a_submission_asks_for_a_cpu_per_thread_and_loader_worker():
         "dist.account='a\necho hello'",
         "dist.partition='cpu\r'",
         "dist.sbatch={comment:'a\necho hello'}",
+        "dist.sbatch={a\\ b:1}",
     ],
 )
 def test_text_that_a_batch_script_cannot_hold_is_refused(override):
-    with pytest.raises(UserError, match=r"line break|would rewrite"):
+    with pytest.raises(UserError, match=r"line break|would rewrite|no name of an option"):
         request(override)
 
 

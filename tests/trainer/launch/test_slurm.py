@@ -206,7 +206,7 @@ def test_following_ends_when_the_job_is_cancelled_in_the_queue(spawn, cluster):
 
 @pytest.mark.parametrize(
     ("request_", "message"),
-    [("dist.partition=urgnt", "invalid partition"), ("dist.gpus=9", "SLURM refused the job")],
+    [("dist.partition=urgnt", "Did you mean urgent?"), ("dist.gpus=9", "SLURM refused the job")],
 )
 def test_an_impossible_request_is_explained(spawn, cluster, request_, message):
     assert message in spawn(*TRAIN, *SLURM, request_, **cluster.env).finish(2)

@@ -39,10 +39,13 @@ def test_grouping_pads_less_for_the_plain_loops_gradient(train, monkeypatch):
     assert sum(padded[True]) < 0.95 * sum(padded[False])
 
 
-def test_a_datasets_own_lengths_are_used(train, monkeypatch):
-    monkeypatch.setattr("anyrank.data.build_feeds._size", None)  # Nothing can be measured.
-    monkeypatch.setattr(lab.Signals, "lengths", [3] * len(lab.Signals()), raising=False)
+def test_a_datasets_own_lengths_are_used_and_checked(train, monkeypatch):
+    count = len(lab.Signals())
+    monkeypatch.setattr(lab.Signals, "lengths", [3] * count, raising=False)
     train(*GROUPED)
+    monkeypatch.setattr(lab.Signals, "lengths", [3] * (count - 1))
+    with pytest.raises(UserError, match="a number for each"):
+        train(*GROUPED)
     with pytest.raises(UserError, match="no effect with data=synthetic"):
         train(*SMALL, "trainer.group_by_length=true")
 

@@ -86,6 +86,7 @@ def test_a_run_is_running_only_while_its_process_lives(write_run):
     [
         ("run.json", "{", "cannot read run.json"),
         ("run.json", '{"format_version": 99}', "Upgrade anyrank"),
+        ("run.json", '{"status": "finished", "metrics": {"val/acc": "x"}}', "not a number"),
         (
             "run.json",
             '{"status": "failed", "metrics": {}, "error": [1]}',
