@@ -18,7 +18,10 @@ from .state_tree import tensors_inside
 
 _DATA: Any = Tensor.data
 # What a placeholder answers as its parameter would.
-_PLACEHOLDER_FACTS = ("device", "dtype", "grad", "is_", "requires_grad", "register_", "__hash__")
+_PLACEHOLDER_FACTS = (
+    *("device", "dtype", "grad", "is_", "requires_grad", "register_", "__hash__"),
+    *("new", "type_as"),
+)
 
 
 class Watching(TorchFunctionMode):
@@ -75,7 +78,7 @@ def refusing_writes(model: nn.Module, message: str) -> WatchingWrites:
 
 
 def refusing_placeholders(model: nn.Module) -> Watching:
-    """Between steps, ZeRO 3 leaves most parameters empty, and their norm would be zero."""
+    """Outside their layers' calls, ZeRO 3 leaves most parameters empty, and their norm would be zero."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
     def check(func: Any, operands: Any) -> None:
@@ -87,9 +90,9 @@ def refusing_placeholders(model: nn.Module) -> Watching:
             name = names.get(id(operand))
             if name and not _engine_is_calling() and operand.numel() != operand.ds_numel:
                 raise UserError(
-                    f"a callback uses the parameter {name}, of which ZeRO 3 has only a part here.\n"
-                    "Read the weights from run.weights(). To change them, use "
-                    "engine.zero_stage=2 or engine=fsdp."
+                    f"your code uses the parameter {name}, of which ZeRO 3 has only a part here.\n"
+                    "Use engine.zero_stage=2 or engine=fsdp. Or read run.weights() in a callback, "
+                    "and set optimizer.weight_decay in place of an L2 penalty."
                 )
 
     return Watching(check)
