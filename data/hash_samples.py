@@ -25,7 +25,7 @@ from torch.utils.data import Subset
 from ..general_util.seeding import Stream, derive, derive_each, permutation
 from ..general_util.tensors import in_full_precision
 from .batch import targets_of
-from .read_samples import DatasetSamples, looks_at, path_in, peek, peek_lazily
+from .read_samples import AllIndices, DatasetSamples, looks_at, path_in, peek, peek_lazily
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
@@ -34,6 +34,7 @@ MAX_COLUMN_BYTES, MAX_COMPARED_ROWS = 512 * 2**20, 2_000_000
 _PROBES, _SAMPLES_PER_REQUEST, _CHUNK_BYTES, _MOST_NUMBERS = 8, 32, 2**20, 4096
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y")
 _TRAINED_TYPES = (np.dtype(np.float32), np.dtype(np.int64))
+CUT_BITS = 16
 
 Leaf = np.ndarray | str | None
 """None stands for an object whose content cannot be seen."""
@@ -67,7 +68,8 @@ class Survey:
     checksums: dict[str, str] = field(default_factory=dict)
     keys: dict[str, Keys] = field(default_factory=dict)
     """By what was hashed: the "samples" as they are read, the "rows" of the columns that they
-    consist of, all "arrays" that may be their inputs, or the names of their "files"."""
+    consist of, all "arrays" that may be their inputs, or the names of their "files". For text,
+    see `keys_of_origins`."""
     is_augmented: bool = False
 
 
@@ -121,6 +123,24 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     keys = np.array([sample.identity for sample in read], np.uint64)[in_order]
     survey.keys["samples"] = Keys(keys, numbers, read_all if len(read) < len(samples) else None)
     return survey
+
+
+def keys_of_origins(samples: DatasetSamples, origins_at: Callable[[Any], Any]) -> dict[str, Keys]:
+    """Tokens and class numbers change with a run's settings, and a sample's origin does not.
+
+    `origins_at` gives three numbers for each place: the key of the sample's row or token file,
+    which piece of that it is, and a number that differs where the pieces do. The "rows" say which
+    piece of which origin a sample is, and the "cuts" how that origin was cut up.
+    """
+    size = len(samples)
+    places = np.sort(fixed_places(size, min(size, MAX_COMPARED_ROWS)))
+    origins, _, cuts = origins_at(places[:: len(places) // MAX_READ_SAMPLES + 1]).T
+
+    def numbers(chosen: np.ndarray) -> list[np.ndarray]:
+        return list(peek(samples.each(_numbers_in), [places[chosen]])[0])
+
+    rows = Keys.of_part(lambda at: origins_at(at)[:, :2].sum(1), places, AllIndices(size), numbers)
+    return {"rows": rows, "cuts": Keys(origins << CUT_BITS | cuts % 2**CUT_BITS)}
 
 
 def _readings(

@@ -21,7 +21,7 @@ from ..general_util.seeding import Stream, derive, permutation
 from ..trainer.config import Job
 from ..trainer.runs.pinning import init_from_path
 from ..trainer.runs.run_folder import TRAINED_SAMPLES, holds_run
-from .hash_samples import MAX_COMPARED_ROWS, Keys, Survey, fixed_places
+from .hash_samples import CUT_BITS, MAX_COMPARED_ROWS, Keys, Survey, fixed_places
 from .splits import names_of
 
 LARGE_SHARE = 0.1
@@ -271,8 +271,18 @@ def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> tuple[bool, float
 
     The share is an estimate where only a part was compared.
     """
-    found = (_compare(k, [p for p in trained if p.kind == n]) for n, k in held_out.keys.items())
-    return max(found, default=(False, 0))
+    found = [(False, 0.0)]
+    for kind, keys in held_out.keys.items():
+        compare = _compare_cuts if kind == "cuts" else _compare
+        found.append(compare(keys, [part for part in trained if part.kind == kind]))
+    return max(found)
+
+
+def _compare_cuts(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
+    """Of a row or a file that was trained on in other pieces, no piece counts as unseen."""
+    trained, keys = _sorted_keys(parts), held_out.keys
+    is_seen = _count_in(trained >> CUT_BITS, keys >> CUT_BITS) > _count_in(trained, keys)
+    return bool(is_seen.mean() > LARGE_SHARE), round(float(is_seen.mean()), 4)
 
 
 def _compare(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
@@ -287,7 +297,7 @@ def _compare(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
     shares = counts * weights / size
     matches, is_leak = int(counts[weights > 0].sum()), False
     if shares.sum() > LARGE_SHARE and matches >= _FEWEST_MATCHES:
-        trained = np.sort(np.concatenate([part.keys for part, _ in matching]))
+        trained = _sorted_keys([part for part, _ in matching])
         repeated, seen = np.unique(trained[1:][trained[1:] == trained[:-1]]), len(trained)
         # Honest samples have a copy in a source as often as that source's own samples do.
         rates = [_count_in(repeated, part.keys).mean() for part, _ in matching]
@@ -327,8 +337,11 @@ def find_copies(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
 
 def _keys_of_whole_sets(parts: Sequence[Hashes], kind: str) -> np.ndarray:
     """Avoiding only the hashed part of a larger set would hide its rest from `overlap_of`."""
-    whole = [part.keys for part in parts if part.kind == kind and len(part.keys) == part.size]
-    return np.sort(np.concatenate([np.empty(0, np.uint64), *whole]))
+    return _sorted_keys([p for p in parts if p.kind == kind and len(p.keys) == p.size])
+
+
+def _sorted_keys(parts: Sequence[Hashes]) -> np.ndarray:
+    return np.sort(np.concatenate([np.empty(0, np.uint64), *(part.keys for part in parts)]))
 
 
 def _copies_by_chance(found: Keys, recurring: np.ndarray, size: int) -> float:

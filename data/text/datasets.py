@@ -29,6 +29,7 @@ from ...trainer.config.data_sources import SPELLING_KEYS
 from ...trainer.runs.pinning import file_checksum
 from ..batch import IGNORED
 from ..cache import Cache, Entry, Files, mapped
+from ..hash_samples import content_of, text_key
 from ..rows import Row, suffix_of
 from ..splits import names_of
 from ..tables.labels import read_amounts, read_classes
@@ -39,9 +40,9 @@ ANSWERS = "answers"
 """The key of a batch's answers as the file writes them, in UTF-8. No model gets them."""
 # The arrays of an entry in the cache. Those of the first kind give the data's checksum.
 # `ends` has a number for each sequence, `types` for each token of a pair, and the others but the
-# tokens and answers for each sample.
+# tokens and answers for each sample: `origins` three, as `keys_of_origins` takes them.
 _HASHED = {"tokens": "i4", "ends": "i8", "lengths": "i4", "counts": "i4", "targets": "f8"}
-_FILES = _HASHED | {"rows": "i8", "answers": "u1", "answer_ends": "i8", "types": "u1"}
+_FILES = dict(_HASHED, rows="i8", origins="u8", answers="u1", answer_ends="i8", types="u1")
 _VERSION, _LIBRARIES = 6, ("transformers", "tokenizers")
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _SHOWN_TOKENS = 300
@@ -101,17 +102,20 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
     form, labels = encoder.form, dict[str, int]()
     counted = Counter(read=0, split=0, cut=0, left_out=0)
     for batch in in_batches(rows):
-        samples, numbers = [], []
+        samples, numbers, origins = [], [], []
         for row, encoded in zip(batch, encoder.encode(batch), strict=True):
             kept = [sample for sample in encoded if _is_of_use(sample, form.task)]
             samples += kept
             numbers += [row.number] * len(kept)
+            key = text_key(form.written(row))
+            origins += [(key, piece, len(kept)) for piece in range(len(kept))]
             is_cut = any(sample.is_cut for sample in encoded)
             counted.update(read=1, split=len(kept) > 1, cut=is_cut, left_out=not kept)
         sequences = [tokens for sample in samples for tokens in sample.sequences]
         answers = [sample.answer.encode() for sample in samples]
         arrays: dict[str, Any] = {
             "rows": numbers,
+            "origins": origins,
             "tokens": np.concatenate(sequences or [np.zeros(0)]),
             "ends": files["tokens"].tell() // 4 + np.cumsum([len(tokens) for tokens in sequences]),
             "lengths": [max(map(len, sample.sequences)) for sample in samples],
@@ -206,6 +210,9 @@ class TokenisedText:
     def row_numbers(self, indices: Any) -> np.ndarray:
         """Each sample's row in its file. The pieces of a long row share it."""
         return np.asarray(self._entry.arrays["rows"][self._places(indices)])
+
+    def origins(self, indices: np.ndarray) -> np.ndarray:
+        return self._entry.arrays["origins"].reshape(-1, 3)[self._places(indices)]
 
     def __len__(self) -> int:
         return int(self.summary.samples) if self._labelled is None else len(self._labelled)
@@ -328,6 +335,14 @@ class TokenBlocks:
     @property
     def counted_tokens(self) -> np.ndarray:
         return np.broadcast_to(self._length - 1, len(self))
+
+    def origins(self, indices: np.ndarray) -> np.ndarray:
+        """A file is known by its size and its start."""
+        keys = [content_of([len(ids), ids[:_STRETCH].astype(np.int64)]) for ids in self._arrays]
+        files = np.searchsorted(self._ends, indices, "right")
+        blocks = indices - np.append(0, self._ends)[files]
+        columns = np.array(keys, np.uint64)[files], blocks, self.lengths[indices]
+        return np.stack(columns, 1, dtype=np.uint64, casting="unsafe")
 
     def __len__(self) -> int:
         return int(self._ends[-1])

@@ -49,10 +49,20 @@ class Format:
         stored = {key.name: facts[key.name] for key in fields(cls) if key.name in facts}
         return cls(**stored | changes)
 
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*as_list(self.text), *as_list(self.target), *_USUAL_COLUMNS]))
+
     def read(self, path: Path, options: DataSettings) -> Rows:
-        named = as_list(self.text) + as_list(self.target)
-        columns = list(dict.fromkeys([*named, *_USUAL_COLUMNS]))
-        return read_rows(path, options, columns, as_lines=suffix_of(path) == ".txt" and not named)
+        as_lines = suffix_of(path) == ".txt" and not (self.text or self.target)
+        return read_rows(path, options, self.columns, as_lines=as_lines)
+
+    def written(self, row: Row) -> str:
+        """What tells the row from others. It stays the same row under another label."""
+        is_labelled = self.task in LABELLED
+        cells = map(row.cells.get, as_list(self.text or "text") if is_labelled else self.columns)
+        # A language model that has read a text has not learnt its label.
+        return "\0".join([str(is_labelled), *(str(cell) for cell in cells if cell is not None)])
 
 
 class Draft(NamedTuple):

@@ -12,9 +12,9 @@ from ...general_util import UserError, json_sha256, log
 from ...trainer.config import Node, is_set, task_kind
 from ...trainer.config.data_sources import TOKEN_TYPES
 from ...trainer.config.schema import named_nodes
-from ..hash_samples import Survey, survey_dataset
+from ..hash_samples import Survey, keys_of_origins, survey_dataset
 from ..held_out import Labels
-from ..order import Mixture
+from ..order import Mixture, sources_of
 from ..read_samples import AllIndices, DatasetSamples
 from ..rows import Rows, read_table, refuse_lost_column
 from ..source import Source, build_dataset, number_of
@@ -105,7 +105,16 @@ class Text(Source):
         return dict(splits), labelled.described(info) if labelled else info
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        return survey_dataset(samples, number_of(split), repeats=True)
+        def origins_at(places: Any) -> np.ndarray:
+            chosen = samples.subset(np.asarray(places))
+            parts = sources_of(chosen).values() or [chosen]
+            return np.concatenate([part.dataset.origins(part.indices) for part in parts])
+
+        survey = survey_dataset(samples, number_of(split), repeats=True)
+        datasets = [part.dataset for part in sources_of(samples).values() or [samples]]
+        if all(isinstance(dataset, TokenisedText | TokenBlocks) for dataset in datasets):
+            survey.keys |= keys_of_origins(samples, origins_at)
+        return survey
 
     def labels_of(self, samples: Any) -> Labels:
         """The pieces of a long row stay on one side of val, if there are rows enough to cut."""

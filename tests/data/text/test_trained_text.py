@@ -1,0 +1,86 @@
+"""What a run has trained on is recognised under other classes, lengths and tokenizers."""
+
+import numpy as np
+import pytest
+
+from anyrank.data.held_out import TrainedSamples
+from anyrank.general_util.errors import UserError
+from tests import chats
+from tests.chats import on_text, write_rows
+from tests.data.text.test_text import loaded
+
+
+@pytest.fixture
+def base(tmp_path):
+    return lambda kind: chats.save_base(tmp_path / kind, kind)
+
+
+def texts(count, length, seed=0):
+    letters = np.random.default_rng(seed).choice(list("abcdefgh"), (count, length))
+    return ["".join(row) for row in letters]
+
+
+def start(*keys, earlier=None, **context):
+    """The splits and the hashes of a run, which may start from the weights of an `earlier`."""
+    trained = TrainedSamples(earlier.trained if earlier else [], refuses=True)
+    splits, info = loaded(*keys, trained=trained, **context)
+    trained.refuse_leaks()
+    return splits, info, trained
+
+
+def rows_of(samples):
+    return set(samples.dataset.row_numbers(samples.indices).tolist())
+
+
+@pytest.mark.parametrize("change", ["class", "length", "tokenizer"])
+def test_val_has_no_labelled_row_that_was_trained_on(base, tmp_path, change):
+    rows = [{"text": text, "y": "np"[n % 2]} for n, text in enumerate(texts(200, 24))]
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    keys = on_text(base("bert"), path, "data.target=y")
+    first, info, trained = start(*keys, "data.val_fraction=0.1")
+    if change == "class":  # It sorts first, and so renumbers the others.
+        write_rows(path, rows + [{"text": text, "y": "m"} for text in texts(20, 24, seed=1)])
+        keys += ["init_from=earlier", "init_skip=[classifier.*]"]
+    elif change == "length":
+        keys.append("data.max_length=12")
+    else:
+        chats.tokenizer(frame="$A").save_pretrained(tmp_path / "words")
+        keys.append(f"data.tokenizer={tmp_path / 'words'}")
+    val = rows_of(start(*keys, "data.val_fraction=0.3", earlier=trained, initial=info)[0]["val"])
+    assert val >= rows_of(first["val"]) and len(val) == (26 if change == "class" else 20)
+    assert not val & rows_of(first["train"])
+
+
+@pytest.mark.parametrize("length", [16, 200])
+def test_val_keeps_its_documents_when_they_are_cut_otherwise(base, tmp_path, length):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": text} for text in texts(100, 100)])
+    keys = on_text(base("llama"), path, "data.val_fraction=0.1")
+    first, _, trained = start(*keys, "data.max_length=40")
+    second = start(*keys, "data.val_fraction=0.3", f"data.max_length={length}", earlier=trained)[0]
+    assert rows_of(second["val"]) == rows_of(first["val"])
+
+
+@pytest.mark.parametrize("length", [8, 30, 64])
+@pytest.mark.parametrize("data", ["tokens", "text"])
+def test_running_text_is_refused_in_other_pieces(base, tmp_path, data, length):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": texts(1, 6400)[0]}])
+    if data == "tokens":
+        np.save(path := tmp_path / "a.npy", np.random.default_rng(0).integers(8, 20, 6400))
+    keys = on_text(base("llama"), path, "data.val_fraction=0.1", "data.max_length=32", data=data)
+    first, _, trained = start(*keys)
+    assert list(start(*keys, earlier=trained)[0]["val"].indices) == list(first["val"].indices)
+    with pytest.raises(UserError, match="init_from were trained on: about 100%"):
+        start(*keys, f"data.max_length={length}", earlier=trained)
+    start(*keys, f"data.max_length={length}", "data.val_fraction=0", earlier=trained)
+
+
+def test_an_evaluation_at_another_length_refuses_the_training_file(base, tmp_path):
+    rows = [{"text": text, "y": n % 2} for n, text in enumerate(texts(100, 24))]
+    path = write_rows(tmp_path / "a.jsonl", rows[:50])
+    other = write_rows(tmp_path / "b.jsonl", rows[50:])
+    keys = on_text(base("bert"), path, "data.target=y")
+    _, info, trained = start(*keys)
+    for held_out, share in ((other, 0), (path, 1)):
+        more = f"data.val_path={held_out}", "data.max_length=12"
+        found = loaded(*keys, *more, known=info, trained=trained)[1].overlap["val"]
+        assert found == {"is_leak": bool(share), "share": share}
