@@ -114,7 +114,7 @@ def _file_of_split(data: DataSettings, split: str) -> Path | None:
     if any(getattr(data, name) for name in _SPLITS if name == split.partition("/")[0]):
         return None
     path = {"val": data.val_path, "test": data.test_path}.get(split) or data.path or data.labels
-    return Path(path) if path else None
+    return fetch(path) if path else None
 
 
 def _kept_columns(path: Path | None, names: list[str], data: DataSettings) -> Columns:

@@ -40,7 +40,7 @@ from ..loop.stored_model import (
     stored_info,
     was_channels_last,
 )
-from ..runs import StoredRun
+from ..runs import StoredRun, fetch
 from ..tasks.generating import Generation, checked_options
 from ..tasks.output_task import forward_parameters
 from .opening import PROCESS_STATE
@@ -144,6 +144,8 @@ class Predictor:
         column, root = self._data.file or "file", self._data.root or ""
         (file := read(self._data, [column])).require(column)
         names = {row.number: row.cells.get(column) for row in file}
+        if not all(os.path.isabs(str(name)) for name in names.values()):
+            root = str(fetch(root))
         paths = [Path(root, str(name)) if name else None for name in names.values()]
         return self._of_images(paths, list(names))
 

@@ -161,15 +161,20 @@ def test_python_gives_the_commands_answers_for_images(train, predict, pictures, 
         predict(run.path, pictures / "test", "--keep=id")
 
 
-def test_images_with_a_table_of_labels_are_numbered_as_its_rows(train, predict, pictures, tmp_path):
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_images_with_a_table_of_labels_are_numbered_as_its_rows(
+    train, predict, pictures, tmp_path, scheme
+):
     files = sorted(path.relative_to(pictures) for path in pictures.glob("train/*/*"))
     labels = pd.DataFrame({"file": files, "weight": [None, *np.arange(35) + 0.5]})
     labels.to_csv(path := tmp_path / "labels.csv", index=False)
-    given = [*QUICK, "data=image_folder", f"data.root={pictures}", f"data.labels={path}"]
-    run = train(*given, "model=linear", "data.target=weight")
+    given = [*QUICK, "data=image_folder", f"data.root={scheme}{pictures}"]
+    run = train(*given, f"data.labels={scheme}{path}", "model=linear", "data.target=weight")
     val = predict(run.path, "val", "--keep=file,weight")
     assert list(val.file) == list(labels.file[val.input].map(str))
     assert list(run.predict(val).weight) == pytest.approx(list(val.weight), 1e-5)
+    listed = predict(run.path, path).weight[val.input]
+    assert list(listed) == pytest.approx(list(val.weight), 1e-5)
     errors = val.weight - val.input_weight
     assert errors.abs().mean() == pytest.approx(run.metrics["val/mae"], 1e-4)
 
