@@ -29,6 +29,7 @@ from torch import Tensor, nn
 from ...data.images.pixels import fitting_of
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
+from ...data.text.encoding import LABELLED
 from ...data.text.tokenizer import find_tokenizer, pretrained_source
 from ...general_util import UserError, log
 from ...general_util.accelerator import CPU
@@ -276,6 +277,11 @@ def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str
         model.generation_config.eos_token_id = stop_tokens(model, tokenizer, facts)
     if facts.get("pad_token_id", tokenizer.pad_token_id) != tokenizer.pad_token_id:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(facts["pad_token_id"])
+    if facts.get("task") in LABELLED:  # A language model reads more than it was trained on.
+        tokenizer.model_max_length = facts["max_length"]
+    if facts.get("task") in (*LABELLED, "seq2seq"):
+        cutting = f"truncation=True, max_length={facts['max_length']}"
+        return tokenizer, f" The tokenizer is there too. The run has called it with {cutting}."
     return tokenizer, " The tokenizer is there too."
 
 

@@ -87,6 +87,22 @@ def test_a_pipeline_gives_the_probabilities_of_the_task_that_was_trained(fine_tu
         export(run, "pt2", output="model.pt2")
 
 
+def test_a_classifiers_tokenizer_cuts_a_text_as_the_run_does(fine_tune, export):
+    run, text = fine_tune("bert", "data.max_length=6", classes="xyz"), "abcdefabcdef"
+    model, said = export(run, "huggingface")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    tokens = tokenizer(text, truncation=True, return_tensors="pt")
+    assert len(tokenizer.encode(text)) > tokens.input_ids.numel() == 6 and "max_length=6" in said
+    expected = run.predict([text])[0]["probability"]
+    assert model(**tokens).logits.softmax(1).max().item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_language_models_tokenizer_keeps_its_limit(fine_tune, export):
+    export(fine_tune("llama", "data.max_length=24"), "huggingface")
+    base, exported = map(transformers.AutoTokenizer.from_pretrained, ("base", "out"))
+    assert exported.model_max_length == base.model_max_length > 24
+
+
 def test_an_adapter_holds_the_weights_of_init_from_and_replaces_a_whole_model(fine_tune, export):
     whole = fine_tune("llama")
     assert_same_logits(export(whole, "huggingface")[0], whole)
