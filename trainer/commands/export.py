@@ -6,6 +6,7 @@ often exported where its data is not.
 """
 
 import gc
+import inspect
 import io
 import json
 import logging
@@ -27,6 +28,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...data.images.pixels import fitting_of
+from ...data.images.pretrained import find_in_timm
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
 from ...data.text.encoding import LABELLED
@@ -36,6 +38,8 @@ from ...general_util.accelerator import CPU
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.tensors import digest, map_tensors, tensors_in
 from ..config import check_config, import_modules, is_set, task_kind
+from ..config.schema import TIMM
+from ..loop import timm_model
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, model_inputs, stored_info, untrained_model
 from ..runs import StoredRun, outputs
@@ -120,18 +124,37 @@ def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple["_Refer
     names, reference = set(model.state_dict()), _Reference(model, stored_info(run))
     del model
     model = untrained_model(run)
-    code += (
-        f"# `model` is a new {type(model).__name__} with the run's arguments. If it draws random "
-        f"constants, build it after torch.manual_seed({run.config['seed']}).\n"
-        f"{_FILLING if names - model.state_dict().keys() else ''}"
-        "model.load_state_dict(weights)\nmodel.eval()"
-    )
+    code += _building_code(model, run) + (_FILLING if names - model.state_dict().keys() else "")
+    code += "model.load_state_dict(weights)\nmodel.eval()"
     with _refusing_on_failure(
         "Keep all that training changes in parameters and persistent buffers. Extra state needs "
         "a .pt file. For this run, use --format pt2 or anyrank.load_model."
     ):
         reference.compare(_run_code(code, path, model=model)["model"])
     return reference, code
+
+
+def _building_code(model: Any, run: StoredRun) -> str:
+    """The call that builds a model of timm without anyrank. For any other, a comment."""
+    node, info = run.config["model"], stored_info(run)
+    own_keys = ("name", "_target_", *inspect.signature(timm_model.load).parameters)
+    given = {key: node[key] for key in node if key not in own_keys}
+    if node["_target_"] != TIMM or not info.input_shape or "_target_" in str(given):
+        return (
+            f"# `model` is a new {type(model).__name__} with the run's arguments. If it draws "
+            f"random constants, build it after torch.manual_seed({run.config['seed']}).\n"
+        )
+    stored = info.timm_config or {}  # The folder that it came from may be gone.
+    name = stored.get("architecture") or find_in_timm(node["path"], node.get("revision"))[0]
+    options = {"num_classes": model.num_classes, "in_chans": info.input_shape[0]}
+    if model.pretrained_cfg.get("fixed_input_size"):
+        options["img_size"] = tuple(info.input_shape[1:])
+    listed = _listed(repr(name), **stored.get("model_args", {}) | options | given)
+    return f"import timm\nmodel = timm.create_model({listed})\n"
+
+
+def _listed(*arguments: str, **options: Any) -> str:
+    return ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
 
 
 def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple["_Reference", str]:
@@ -328,8 +351,7 @@ def _class_call(model: Any, run: StoredRun, method: str, *arguments: str, **opti
         options["attn_implementation"] = "eager"
     if module.startswith(("transformers.", "transformers_modules.")):
         module = "transformers"
-    listed = ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
-    return f"{module}.{name}.{method}({listed})"
+    return f"{module}.{name}.{method}({_listed(*arguments, **options)})"
 
 
 def _save_adapter(model: Any, run: StoredRun, folder: Path) -> tuple[str, Path]:

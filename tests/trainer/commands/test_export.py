@@ -261,6 +261,24 @@ def test_an_image_model_is_used_with_the_code_in_the_docs(train, export, kind, m
     assert (docs["recipe"]["classes"], docs["recipe"]["resize"]) == (["cat", "dog"], [20, 20])
 
 
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_the_code_for_a_state_dict_builds_a_model_of_timm(train, export, is_folder):
+    import timm
+
+    given = ["model.path=test_vit", "model.pretrained=false", "+model.global_pool=avg"]
+    if is_folder:
+        arguments = {"depth": 1}
+        base = timm.create_model("test_vit", **arguments)
+        timm.models.save_for_hf(base, "base", model_args=arguments, safe_serialization=True)
+        given = [f"model.path={Path('base').absolute()}", "model.head_only=true"]
+    data = ["data=image_folder", f"data.root={write_image_folder(Path('photos'), [('train', 4)])}"]
+    data += ["data.image_size=32", "data.channels=1"]
+    run = train("model=timm", *given, *data, "trainer.device=cpu", *SHORT)
+    shutil.rmtree("base", ignore_errors=True)
+    model, inputs = export(run, "state_dict")[0], torch.randn(2, 1, 32, 32)
+    torch.testing.assert_close(model(inputs), anyrank.load_model(run)(inputs))
+
+
 @pytest.mark.parametrize("kind", ["pt2", extended("onnx")])
 def test_the_default_model_for_tables_exports_as_it_predicts(train, export, kind):
     path = ROOT / "tests/fixtures/table-v3/trial.csv"
