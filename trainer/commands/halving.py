@@ -153,7 +153,7 @@ class Halving:
         costs = {job.folder: self._cost(job, divisor, goal) for job in sound}
         if use_different_data(read_runs([job.folder for job in sound], "last")):
             raise UserError(
-                "these jobs cannot be ranked, since they have different data, or it has changed.\n"
+                "these jobs cannot be ranked: their data or val sets differ or have changed.\n"
                 "Give each dataset a sweep and a run_dir of its own, or leave sweep.halving out."
             )
 

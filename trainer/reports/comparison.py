@@ -24,6 +24,9 @@ FORKED_FROM, CONTENTS = "forked from", "contents"
 _MAX_METRICS = 4
 # The checksums of the data that do not depend on where it is cut.
 _OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
+_CUT_KEYS = [
+    f"data.{k}" for k in ("train_size", "val_fraction", "folds", "group", "time", "stratify")
+]
 _DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
 _DATA_CHOSEN_BY_PATH = [name for name, source in SOURCES.items() if source.is_users]
 # The keys of a section are set by its own option, and by the options of these others.
@@ -281,6 +284,11 @@ class Comparison:
             yield "The ranked groups use different data, so their scores may not compare."
 
     def _cautions_on_ranks(self) -> Iterator[str]:
+        if _differ_in_val(self._finished):
+            yield (
+                "The groups have different val samples, so their val scores do not compare. "
+                "Go by a test set, or give them one val set, as with data.val_path."
+            )
         if str(self.ranked_on).startswith("test/"):
             yield (
                 "There is only a test metric, so the best row's score is optimistic. "
@@ -331,13 +339,25 @@ def _place_if_pruned(group: Group) -> tuple[int, float]:
 
 
 def use_different_data(runs: list[RunSummary]) -> bool:
-    """By their files, or by what the same keys for the data and the model have given them."""
+    """By their files, their cut of val, or what equal keys of data and model have given them."""
     if len(set(map(_scored_on, runs))) > 1:
+        return True
+    if len({_values(_CUT_KEYS, run) for run in runs}) > 1 and _differ_in_val(runs):
         return True
     keys = {key for run in runs for key in run.settings if is_within(key, "data", "model")}
     folds = {key for run in runs for key in run.fold if is_within(key, "data", "model")}
     parts = _split_by(lambda run: (*map(run.settings.get, keys), *map(run.fold.get, folds)), runs)
     return any("data" in _differing_inputs(alike[0], run) for alike in parts for run in alike)
+
+
+def _differ_in_val(runs: list[RunSummary]) -> bool:
+    """Whether runs of one fold have held out other samples, or another number of them."""
+    found = defaultdict(set)
+    for run in runs:
+        fold = run.settings.get("data.fold"), *(run.fold | {"seed": None}).values()
+        found[fold, "places"].add(run.inputs.data.get("val: places"))
+        found[fold, "count"].add(run.metrics.get("val/count"))
+    return any(len(values - {None}) > 1 for values in found.values())
 
 
 def _scored_on(run: RunSummary) -> Hashable:

@@ -392,4 +392,5 @@ def test_jobs_on_data_that_has_changed_are_not_ranked(spawn, tmp_path):
     write(0)
     spawn(*sweep, "optimizer.lr=0.01,0.1").finish()
     write(1)
-    assert "different data" in spawn(*sweep, "optimizer.lr=0.01,0.1,0.05").finish(2)
+    assert "have changed" in spawn(*sweep, "optimizer.lr=0.01,0.1,0.05").finish(2)
+    assert "val sets differ" in spawn(*sweep, "data.train_size=40,null", "run_dir=t").finish(2)

@@ -1,9 +1,11 @@
 """What goes into a mean: which step, which folds, and never a silent mix of code or origins."""
 
 import statistics
+from contextlib import nullcontext
 
 import pytest
 
+import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.reports.diff import diff
 from anyrank.trainer.reports.report import report, sweep_table
@@ -185,3 +187,38 @@ def test_a_sweeps_table_ranks_means_over_folds_and_shows_the_swept_keys(write_ru
     assert second.endswith("0.7500 ± 0.0000 (n=2)  val/auroc over 2 of 3")
     # What a swept option of the user's has set is all that tells the rows apart.
     assert "optimizer.lr" in sweep_table(folders, ["experiment", "data.fold"])
+
+
+@pytest.mark.parametrize(
+    ("values", "compares"),
+    [
+        ("data.train_size=40 data.train_size=null", False),
+        ("data.group=shop data.group=null", False),
+        ("data.train_size=900 data.train_size=null", True),  # The table has fewer rows.
+    ],
+)
+def test_rows_that_held_out_other_samples_are_shown_with_a_caution(
+    train, tmp_path, sweep, values, compares
+):
+    rows = [f"{n / 3},{n % 9},{'ab'[n % 2]}\n" for n in range(90)]
+    (tmp_path / "rows.csv").write_text("".join(["x,shop,kind\n", *rows]))
+    job = ["data=table", f"data.path={tmp_path / 'rows.csv'}", "data.target=kind", "model=linear"]
+    job += ["data.folds=2", "trainer.max_epochs=1", "trainer.plot=false"]
+    folders = [
+        train(*job, value, f"data.fold={n}", f"seed={n}", f"run_dir={sweep / f'{row}-{n}'}").path
+        for row, value in enumerate(values.split())
+        for n in (0, 1)
+    ]
+    table = sweep_table(folders).splitlines()
+    assert [(row.split()[0], row.split()[2]) for row in table[4:6]] == [("1", "2"), ("2", "2")]
+    assert any("different val samples" in line for line in table) != compares
+    with nullcontext() if compares else pytest.raises(UserError, match="different data"):
+        anyrank.load_run(sweep)
+
+
+def test_other_val_samples_that_no_key_asked_for_leave_a_best_run(write_run, reported, sweep):
+    for length, acc in ((64, 0.9), (128, 0.5)):
+        data = {"fingerprint": str(length), "checksums": {"val: places": str(length)}}
+        write_run({"data.max_length": length}, name=str(length), acc=acc, data=data)
+    assert "different val samples" in reported()[0]
+    assert anyrank.load_run(sweep).path.name == "64"
