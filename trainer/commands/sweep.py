@@ -103,7 +103,7 @@ class _Sweep:
         self._runner, self._prepare = runner, prepare
         asked = folder_asked_for(cfg, "run_dir", "hydra.sweep.dir", "hydra.run.dir")
         self._swept = SweptOverrides(composer, cfg, overrides)
-        self._search = _Search(cfg.hydra.sweeper)
+        self._search = _Search(cfg.hydra.sweeper, self._swept.keys)
         self._remote = OmegaConf.select(cfg, "remote")
         default = self._remote and working_copy_of(self._remote)
         self._root = choose_folder(cfg, asked or default, "sweep", overrides)
@@ -311,9 +311,14 @@ class _Search:
     So the search starts on what the config says, and its first result may turn it round.
     """
 
-    def __init__(self, sweeper: DictConfig) -> None:
+    def __init__(self, sweeper: DictConfig, swept: list[str]) -> None:
         self._sweeper, self._asked, self._scored = sweeper, SameGoal(), SameGoal()
         self._is_search = not sweeper._target_.endswith(".BasicSweeper")
+        if self._is_search and (repeats := set(swept).intersection(REPEATS)):
+            raise UserError(
+                f"a search would take {min(repeats)} for a hyperparameter, and find the luckiest."
+                "\nGive it one value, and sweep over it afterwards with the best config."
+            )
         self._is_optuna = "optuna" in sweeper._target_
         if not self._is_optuna:
             return

@@ -126,6 +126,13 @@ def test_a_search_refuses_losses_that_do_not_compare(planned, capsys):
     assert list(Path().glob("outputs/*/*/run.json")) == []
 
 
+@pytest.mark.parametrize("repeats", ["seed=0,1", "data.fold=range(3) data.folds=3"])
+def test_a_search_does_not_choose_a_seed_or_a_fold(planned, capsys, repeats):
+    pytest.importorskip("optuna")
+    assert planned(f"hydra/sweeper=optuna optimizer.lr=interval(0.1,1) {repeats}") == 2
+    assert f"would take {repeats.partition('=')[0]} for a hyper" in capsys.readouterr().err
+
+
 def test_hydras_launcher_waits_for_the_other_jobs_when_one_is_killed(planned, monkeypatch):
     def results(queued):
         awaited.append(queued.job_id)
