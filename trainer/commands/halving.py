@@ -114,6 +114,8 @@ class Halving:
     """The folders of the jobs that have work left."""
 
     def run(self, configs: list[Config], factor: int, finalists: int | None) -> None:
+        for job in chain(*configs):
+            _check_metric_is_kept(job)
         self._decisions = {}
         with suppress(OSError, ValueError, TypeError):  # Else the stored scores decide again.
             self._decisions = dict(json.loads((self.root / DECISIONS).read_bytes()))
@@ -183,7 +185,7 @@ class Halving:
         step = progress.step_of_rung(total, divisor)
         rung, has_ended = record.rung_at(step) or {}, run.status == "finished"
         ended_before = has_ended and record.step <= step and record.total_steps == total
-        if self._by in rung and rung["asked"] == progress.asked_by(job.settings):
+        if self._by in rung:
             metrics, metric, mode = rung[self._by], rung["metric"], rung["mode"]
         elif ended_before and str(record.optimized_metric).startswith("val/"):
             metrics, metric, mode = record.metrics, record.optimized_metric, record.optimized_mode
@@ -209,10 +211,10 @@ class Halving:
             self.run_jobs(failed)
             count = len(failed)
         for job in jobs:
-            state, status = _state_of(job), self.statuses[job.folder]
+            state, status = _record_of(job).status, self.statuses[job.folder]
             if status or state == "finished":
                 self.pending.discard(job.folder)
-            if rung and status == MISTAKE and state not in (None, "failed"):
+            if rung and status == MISTAKE and state not in ("not started", "failed"):
                 raise UserError(
                     f"{job.folder.name} was refused, for the reason above, so the configs cannot "
                     "be ranked.\nRemove the cause, and run the same command again."
@@ -222,19 +224,31 @@ class Halving:
         return self.statuses[job.folder] not in (0, MISTAKE)
 
     def _prune(self, job: Job) -> None:
-        if (state := _state_of(job)) == "failed":
+        if (state := _record_of(job).status) == "failed":
             self.statuses[job.folder] = FAILED
-        elif state not in (None, "finished", "pruned") and not self.statuses[job.folder]:
+        elif state not in ("not started", "finished", "pruned") and not self.statuses[job.folder]:
             with suppress(UserError), claim(job.folder):  # Someone may have resumed it by hand.
                 if (record := read_record(job.folder)).status != "finished":
                     RecordWriter(job.folder, record).update(status="pruned")
 
 
-def _state_of(job: Job) -> str | None:
+def _record_of(job: Job) -> Record:
     """Without reading the config, since all cores wait meanwhile."""
     with suppress(UserError):
-        return read_record(job.folder).status
-    return None
+        return read_record(job.folder)
+    return Record(status="not started")
+
+
+def _check_metric_is_kept(job: Job) -> None:
+    """A run that is past a rung cannot be judged there anew. Naming the default changes nothing."""
+    metric, mode = progress.asked_by(job.settings)
+    for rung in _record_of(job).rungs:
+        asked = rung["asked"]
+        if metric not in (rung["metric"], asked[0]) or mode not in (rung["mode"], asked[1]):
+            raise UserError(
+                f"this sweep was halved by another metric.\nKeep optimized_metric={rung['metric']} "
+                f"optimized_mode={rung['mode']}, or choose another run_dir."
+            )
 
 
 def _name(config: Config) -> str:

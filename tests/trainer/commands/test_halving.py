@@ -185,6 +185,18 @@ def test_a_killed_job_is_tried_again_and_a_decision_of_the_last_release_stands(s
     assert fates(tmp_path / "s")[0.3, 0] == ("finished", 12)
 
 
+def test_a_halved_sweep_keeps_its_metric(spawn, tmp_path):
+    sweep = [word for word in THREE if not word.startswith("optimized_metric")]
+    spawn(*sweep).finish()
+    before = fates(tmp_path / "s")
+    spawn(*sweep, "optimized_metric=val/acc", "optimized_mode=max").finish()  # The default.
+    assert "other settings" in spawn(*sweep, "optimized_metric=val/loss").finish(2)
+    pruned = ",".join(str(rate) for (rate, _), fate in before.items() if fate[0] == "pruned")
+    sweep[sweep.index("optimizer.lr=0.001,0.3,0.03")] = f"optimizer.lr={pruned}"
+    assert "Keep optimized_metric=val/acc" in spawn(*sweep, "optimized_metric=val/loss").finish(2)
+    assert fates(tmp_path / "s") == before
+
+
 def test_a_failed_or_diverged_job_ranks_last_and_the_decision_stands(spawn, tmp_path):
     sweep = [*THREE, "optimizer.lr=1e30,0.03,0.0001", "trainer.clip_grad_norm=null", ACCIDENTS]
     sweep.remove("optimizer.lr=0.001,0.3,0.03")
