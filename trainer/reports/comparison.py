@@ -191,8 +191,9 @@ class Comparison:
 
     @property
     def main_metrics(self) -> list[str]:
-        """Those that a table shows: the first few, and all that `anyrank evaluate` has added."""
-        return [m for n, m in enumerate(self.metrics) if n < _MAX_METRICS or m in self._added]
+        """For a table: the first few, on val and test, and all that `anyrank evaluate` added."""
+        names = {MetricKey.parse(metric).name for metric in self.metrics[:_MAX_METRICS]}
+        return [m for m in self.metrics if MetricKey.parse(m).name in names or m in self._added]
 
     def label(self, group: Group) -> str:
         return ", ".join(f"{key}={group.settings.get(key, 'null')}" for key in self.keys)
@@ -247,10 +248,10 @@ class Comparison:
             score = group.scores.get(metric)
             return as_cost(score.mean, mode) if score and math.isfinite(score.mean) else math.inf
 
-        def place(name: str) -> tuple[int, ...]:
+        def place(name: str) -> tuple[object, ...]:
             key = MetricKey.parse(name)
             extra = [key.last_name == built_in for built_in in reversed(BUILT_IN_METRICS)]
-            return name != metric, name != test, key.is_ema, key.split != "val", *extra
+            return name not in (val, test), key.is_ema, *extra, key.name, key.split != "val"
 
         # Ties on validation are not broken by the test metric, which would select on it.
         ranked = [group for group in self.groups if cost(group, metric) < math.inf]

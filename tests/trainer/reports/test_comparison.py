@@ -95,3 +95,16 @@ def test_scores_per_token_compare_only_under_one_tokenizer(write_run, reported, 
         data = {"text": {"tokenizer": name}}
         write_run({"model.name": name}, metrics=metrics, data=data, optimized_metric=metric)
     assert ("different data (tokenizer)" not in reported()[0]) == compares
+
+
+@pytest.mark.parametrize(
+    ("only_val", "shown"),
+    [
+        ([], "val/acc test/acc val/loss test/loss"),
+        (["val/gap"], "val/acc test/acc val/gap val/loss test/loss"),
+    ],
+)
+def test_a_table_shows_the_test_score_beside_each_val_score(write_run, reported, only_val, shown):
+    names = [f"{s}/{name}" for s in ("val", "test") for name in ("acc", "loss", "auroc", "f1")]
+    write_run(metrics=dict.fromkeys([*names, *only_val], 0.5))
+    assert reported()[0].splitlines()[2].split()[2:] == shown.split()
