@@ -56,6 +56,23 @@ def test_it_stands_for_the_best_run_of_the_best_config(sweep, tmp_path, capfd):
         anyrank.load_model(sweep, next((pruned / "checkpoints").glob("step-*")))
 
 
+def test_with_the_best_weights_it_stands_for_the_run_with_the_best_step(train, tmp_path):
+    job = [*JOB, "trainer.eval_every=1"]
+    runs = [train(*job, f"seed={n}", f"run_dir={tmp_path / 's' / str(n)}") for n in (0, 1)]
+    early, late = sorted(runs, key=lambda run: run.stored.best_value)
+    edit(late.path, metrics={"val/loss": 0.0})
+    assert anyrank.load_run(tmp_path / "s").path == late.path
+    output = tmp_path / "w.safetensors"
+    run_command(
+        "export", tmp_path / "s", "--weights=best", "--format=state_dict", "--output", output
+    )
+    assert early.stored.best_step < early.stored.step
+    plain = train(
+        *job, f"seed={early.config['seed']}", f"trainer.max_steps={early.stored.best_step}"
+    )
+    torch.testing.assert_close(load_file(output), weights_of(plain.path), atol=0, rtol=0)
+
+
 def test_runs_that_do_not_compare_have_no_best(sweep):
     config = yaml.safe_load((path := sweep / "0.1-0" / "config.yaml").read_text())
     path.write_text(yaml.safe_dump(config | {"data": config["data"] | {"name": "mnist"}}))
