@@ -72,6 +72,10 @@ class Survey:
     see `keys_of_origins`."""
     is_augmented: bool = False
 
+    def with_groups(self, keys: np.ndarray | None) -> "Survey":
+        """With the key of each sample's "groups", if data.group gives it one."""
+        return self if keys is None else replace(self, keys=self.keys | {"groups": Keys(keys)})
+
 
 def fixed_places(size: int, count: int) -> np.ndarray:
     """Drawn at random, since even steps could miss a pattern, and the same each time."""

@@ -75,6 +75,8 @@ class Labels(NamedTuple):
     groups: Any = None
     """Samples with the same value stay on one side of a cut."""
     times: Any = None
+    group_keys: Any = None
+    """Unlike `groups`, these are the same in every file. A sample without a group has 0."""
 
     def at(self, places: Any) -> "Labels":
         return Labels(*(None if part is None else part[np.asarray(places)] for part in self))
@@ -273,9 +275,14 @@ def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> tuple[bool, float
     """
     found = [(False, 0.0)]
     for kind, keys in held_out.keys.items():
-        compare = _compare_cuts if kind == "cuts" else _compare
+        compare = {"cuts": _compare_cuts, "groups": _compare_groups}.get(kind, _compare)
         found.append(compare(keys, [part for part in trained if part.kind == kind]))
     return max(found)
+
+
+def _compare_groups(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
+    is_seen = np.isin(held_out.keys, _sorted_keys(parts)) & (held_out.keys != 0)
+    return bool(is_seen.any()), round(float(is_seen.mean()), 4)
 
 
 def _compare_cuts(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
@@ -315,6 +322,20 @@ def _compare(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
 
 
 def find_copies(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
+    """A sample also counts as trained, or as val, if `earlier` has its group there."""
+    copies, groups = _equal_samples(survey, earlier), survey.keys.get("groups")
+    if not groups:
+        return copies
+    is_trained, was_val = (
+        np.isin(groups.keys, _keys_of_whole_sets(earlier, kind)) & (groups.keys != 0)
+        for kind in ("groups", _VAL + "groups")
+    )
+    if not copies:
+        return Copies(np.arange(survey.size), is_trained, was_val)
+    return Copies(copies.keys, copies.is_trained | is_trained, copies.was_val | was_val)
+
+
+def _equal_samples(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
     """The copies within the surveyed set and in `earlier`. None if chance explains them all."""
     kinds = ("arrays", "files", "samples") if survey.is_augmented else ("rows", "samples")
     for kind in filter(survey.keys.get, kinds):
@@ -476,8 +497,9 @@ class TrainedSamples:
             for parts, (other, fix) in zip(others, _LEAKS, strict=True):
                 is_leak, share = overlap_of(survey, parts)
                 if is_leak:
+                    what = "or their values of data.group " if "groups" in survey.keys else ""
                     raise UserError(
-                        f"the {name} split overlaps {other}: about {share:.0%} of its samples are "
-                        f"in both, so its scores would be too good.\n{fix} To score them "
-                        "regardless, set data.allow_overlap=true."
+                        f"the {name} split overlaps {other}: about {max(share, 0.01):.0%} of its "
+                        f"samples {what}are in both, so its scores would be too good.\n{fix} To "
+                        "score them regardless, set data.allow_overlap=true."
                     )

@@ -91,7 +91,8 @@ class ImageFolder(ImageSource):
         part = paths if len(chosen) == len(paths) else chosen
         found = Keys.of_part(partial(_file_keys, _pieces_sha256), part, paths, numbers)
         checksum = checksum_of_keys(_file_keys(self._sha256, read))
-        return Survey(len(paths), {"files": checksum}, {"samples": found})
+        groups = self.labels_of(samples).group_keys if self.data.labels else None
+        return Survey(len(paths), {"files": checksum}, {"samples": found}).with_groups(groups)
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         data, fitting = self.data, fitting_of(info)

@@ -25,6 +25,7 @@ from .targets import (
     HASH_MULTIPLIER,
     checksum_of_rows,
     fit_targets,
+    group_keys,
     hashable,
     if_present,
     labels_at,
@@ -32,7 +33,6 @@ from .targets import (
     named_columns,
     read_labelled,
     refuse_other_columns,
-    refuse_shared_groups,
 )
 
 # With the names that the reader, pandas and R give a column without one.
@@ -78,14 +78,12 @@ class Table(Source):
         for name in ("val", "test"):
             if name in paths:
                 file = encoding.open(paths[name], data)
-                frames[name] = encoding.read(file, True, None if known else data.group)
+                frames[name] = encoding.read(file, True, if_present(file, data.group, not known))
             if held_out := frames.get(name):
                 for feature in encoding.inputs:  # A run's files have been checked when it began.
                     feature.check(
                         held_out, not data.allow_changed and (self.is_other or not stored)
                     )
-                if train and not known and not data.allow_overlap:
-                    refuse_shared_groups(train, held_out)
                 rows[name] = held_out.rows
 
         notes = [note for frame in frames.values() for note in frame.notes]
@@ -117,7 +115,8 @@ class Table(Source):
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         frame, rows = self._frames.get(split) or self._frames["train"], samples.indices
         checksums = {"rows": checksum_of_rows(frame, rows, self._encoding)}
-        return Survey(len(rows), checksums, {"samples": _input_hashes(frame, rows)})
+        survey = Survey(len(rows), checksums, {"samples": _input_hashes(frame, rows)})
+        return survey.with_groups(group_keys(frame, rows))
 
     def _stored_encoding(self) -> Encoding | None:
         """A run keeps what it has fitted, since its weights go with that."""
@@ -146,7 +145,7 @@ class Table(Source):
         if not cut:
             return {"train": rows}
         survey = Survey(len(rows), keys={"samples": _input_hashes(train, rows)})
-        trained, val = self.cut_val(cut, survey, labels)
+        trained, val = self.cut_val(cut, survey.with_groups(labels.group_keys), labels)
         return {"train": rows[trained], "val": rows[val]}
 
 

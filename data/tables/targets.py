@@ -92,7 +92,7 @@ def labels_at(
     """With the groups and the times of these rows of the frame."""
     groups = frame.group.values[rows] if frame.group else None
     if not time:
-        return Labels(targets, groups)
+        return Labels(targets, groups, None, group_keys(frame, rows))
     kind = NUMBERS if file.require(time) in map(file.find, as_list(file.options.numeric)) else None
     if (column := read_frame(file, {time: kind}, {}, None, {}).inputs[time]).kind == CATEGORIES:
         raise UserError(
@@ -104,7 +104,7 @@ def labels_at(
             f"row {frame.numbers[lacking[0]] + 1:,} of {file.path} has no {time!r}, so data.time "
             "cannot place it.\nFill it in, or remove the row."
         )
-    return Labels(targets, groups, column.values[rows])
+    return Labels(targets, groups, column.values[rows], group_keys(frame, rows))
 
 
 def choosing_keys(data: DataSettings) -> dict[str, list[str]]:
@@ -267,11 +267,8 @@ def hashable(column: Column, rows: np.ndarray) -> np.ndarray:
     return hashes[values] if column.kind == CATEGORIES else values
 
 
-def refuse_shared_groups(train: Frame, held_out: Frame) -> None:
-    ours, theirs = ({*f.group.names_in(f.rows)} if f.group else set() for f in (train, held_out))
-    if shared := ours & theirs - {""}:
-        raise UserError(
-            f"{len(shared):,} values of data.group, such as {min(shared)[:80]!r}, are in both "
-            f"{train.path} and {held_out.path}.\nKeep each group in one file, or score them "
-            "regardless with data.allow_overlap=true."
-        )
+def group_keys(frame: Frame, rows: np.ndarray) -> np.ndarray | None:
+    """As in `Labels`."""
+    if not frame.group:
+        return None
+    return np.where(frame.group.is_missing[rows], np.uint64(0), hashable(frame.group, rows))

@@ -16,12 +16,12 @@ from ..hash_samples import Survey, keys_of_origins, survey_dataset
 from ..held_out import Labels
 from ..order import Mixture, sources_of
 from ..read_samples import AllIndices, DatasetSamples
-from ..rows import Rows, read_table, refuse_lost_column
+from ..rows import read_table, refuse_lost_column, suffix_of
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
-from ..tables.columns import PLAIN_NUMBER, Frame, as_list, read_frame
+from ..tables.columns import PLAIN_NUMBER, as_list, read_frame
 from ..tables.labels import classes_of, in_order_of_head, read_classes
-from ..tables.targets import LabelFile, labels_at, read_labels, refuse_shared_groups
+from ..tables.targets import LabelFile, labels_at, read_labels
 from . import tokenizer as tokenizers
 from .chat import Template
 from .datasets import (
@@ -79,7 +79,7 @@ class Text(Source):
             text.settle_labels(classes)
         for text in self._texts if self._standardises_amount() else ():
             text.take_labels(self._label_file(text.path))
-        self.labels = self._training_labels(sets, nodes)
+        self.labels = self._training_labels(sets)
         for name, file in {} if known else files.items():
             notes.append(file.describe())
             if file in self._texts and name.startswith("train"):
@@ -114,7 +114,10 @@ class Text(Source):
         datasets = [part.dataset for part in sources_of(samples).values() or [samples]]
         if all(isinstance(dataset, TokenisedText | TokenBlocks) for dataset in datasets):
             survey.keys |= keys_of_origins(samples, origins_at)
-        return survey
+        if not (self.data.group and isinstance(samples.dataset, TokenisedText)):
+            return survey
+        labels = self._groups_and_times(samples.dataset, None)
+        return survey.with_groups(labels.at(samples.indices).group_keys)
 
     def labels_of(self, samples: Any) -> Labels:
         """The pieces of a long row stay on one side of val, if there are rows enough to cut."""
@@ -245,7 +248,7 @@ class Text(Source):
             return []
         return [str(name) for _, name in sorted(self._config.id2label.items())]
 
-    def _training_labels(self, sets: dict[str, Any], nodes: dict[str, Node]) -> Labels:
+    def _training_labels(self, sets: dict[str, Any]) -> Labels:
         data, trained, targets = self.data, names_of("train", sets), None
         if trained and self._form.task in LABELLED:
             targets = np.concatenate([sets[name].targets for name in trained])
@@ -253,18 +256,19 @@ class Text(Source):
             return Labels(targets)
         if not isinstance(sets.get("train"), TokenisedText):
             raise UserError("data.group and data.time need one file of rows.\nUse data.path=FILE.")
+        return self._groups_and_times(sets["train"], data.time)._replace(targets=targets)
 
-        def read(name: str) -> tuple[Rows, Frame]:
-            columns = as_list(data.group) + as_list(data.time)
-            file = read_table(Path(nodes[name]["path"]), data, columns)
-            return file, read_frame(file, {}, {}, data.group, {})
-
-        file, frame = read("train")
-        for name in sets if data.group and not (self.known or data.allow_overlap) else ():
-            if name != "train" and isinstance(sets[name], TokenisedText):
-                refuse_shared_groups(frame, read(name)[1])
-        rows = np.searchsorted(frame.numbers[:-1], sets["train"].row_numbers(slice(None)))
-        return labels_at(targets, file, frame, rows, data.time)
+    def _groups_and_times(self, text: TokenisedText, time: str | None) -> Labels:
+        """A file that is only scored need not have the column of groups."""
+        data = self.data
+        if self.known and suffix_of(text.path) == ".txt":
+            return Labels()
+        file = read_table(text.path, data, as_list(data.group) + as_list(time))
+        if self.known and not time and not file.find(str(data.group)):
+            return Labels()
+        frame = read_frame(file, {}, {}, data.group, {})
+        rows = np.searchsorted(frame.numbers[:-1], text.row_numbers(slice(None)))
+        return labels_at(None, file, frame, rows, time)
 
     def _open(self, name: str, node: Node) -> Any:
         if not (is_set(node) or "files" in node):

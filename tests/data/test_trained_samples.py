@@ -136,6 +136,25 @@ def test_what_earlier_runs_have_trained_on_is_never_held_out(train, capsys):
         train(*QUICK, f"init_from={third.path}/model.safetensors", "data.test_path=seen.csv")
 
 
+def test_a_group_that_was_trained_on_is_never_held_out(train, capsys):
+    def visits(patients, seed, path="rows.csv"):
+        rows = zip(2 * patients, noise(2 * len(patients), seed), strict=True)
+        return write([(patient, *row) for patient, row in rows], path)
+
+    keys, old = [*QUICK, "data.group=x0", "data.val_fraction=0.25"], visits([*range(80)], 0)
+    first = train(*keys)
+    unseen = {old[n][0] for n in val_of(first)}
+    visits([*range(80, 99), min(set(range(80)) - unseen)], 1, "later.csv")
+    visits([*range(80, 99), ""], 1, "others.csv")
+    for key in ("data.path", "data.test_path"):
+        refusal = evaluated(capsys, first, f"{key}=later.csv")
+        assert "5% of its samples or their values of data.group are in both" in refusal
+        assert evaluated(capsys, first, f"{key}=others.csv")["test/count"] == 40
+    rows = visits([*range(80)], 2)
+    second = train(*keys, f"init_from={first.path}", "data.val_fraction=0.6")
+    assert {rows[n][0] for n in val_of(second)} == unseen
+
+
 def test_a_fork_onto_other_data_remembers_its_parents(train, capsys):
     parent = train(*job("points", "points"))
     other = ["+data.train.seed=3", "trainer.max_epochs=2"]

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from anyrank.data.held_out import TrainedSamples
 from anyrank.data.read_samples import peek
 from anyrank.general_util.errors import UserError
 from tests.data.images.test_pixels import loaded
@@ -49,6 +50,17 @@ def test_each_row_finds_its_file_however_the_path_is_written(table, tmp_path):
     rows = splits["val"].row_numbers[splits["val"].indices]
     assert table.index[rows].tolist() == list(val)
     assert "are left out: 2," in "".join(info.notes)
+
+
+def test_after_init_from_val_has_no_group_that_was_trained_on(table, tmp_path):
+    def val(rows, trained, *more):
+        words = keys(rows, tmp_path, "data.target=kind", "data.group=patient", *more)
+        splits = loaded(tmp_path / "all", *words, trained=trained)[0]
+        return {n // 4 for n in samples(splits["val"])}
+
+    unseen = val(table[table.odd == 0], first := TrainedSamples())
+    later = TrainedSamples(inherited=first.trained)
+    assert val(table[table.odd == 1], later, "data.val_fraction=0.4") == unseen
 
 
 def test_groups_and_copies_stay_on_one_side(table, tmp_path):

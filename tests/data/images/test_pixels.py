@@ -39,8 +39,9 @@ def photo(path, width=1440, height=960):
     return path
 
 
-def loaded(root, *overrides):
-    return load_data(check_config(config_of("data=image_folder", f"data.root={root}", *overrides)))
+def loaded(root, *overrides, **context):
+    config = config_of("data=image_folder", f"data.root={root}", *overrides)
+    return load_data(check_config(config), **context)
 
 
 def difference(first, second):

@@ -292,8 +292,8 @@ def test_folds_hold_each_row_out_once_and_keep_groups_together(tmp_path):
     assert sorted(held_out) == list(range(120))
     assert "patient" not in [feature["name"] for feature in info.table["inputs"]]
     test = save(tmp_path / "test.csv", changed(trial(9, 1), "patient", lambda n, _: 17 + n))
-    with pytest.raises(UserError, match="such as '17', are in both"):
-        load(path, "data.group=patient", f"data.test_path={test}")
+    info = load(path, "data.group=patient", f"data.test_path={test}", "data.val_fraction=0")[1]
+    assert info.overlap["test"] == {"is_leak": True, "share": round(1 / 9, 4)}
 
 
 def input_names(path, *overrides):

@@ -101,8 +101,8 @@ def test_text_is_split_by_class_group_and_time(bert, tmp_path):
     assert len({ROWS[n]["author"] for n in val("data.group=author")}) == 2
     assert val("data.time=day") == list(range(32, 40))
     held_out = write_rows(tmp_path / "b.jsonl", [ROWS[5] | {"a": "hhh"}])
-    with pytest.raises(UserError, match="such as 'P1', are in both"):
-        val("data.group=author", f"data.test_path={held_out}")
+    info = loaded(bert, path, "data.target=y", "data.group=author", f"data.test_path={held_out}")[1]
+    assert info.overlap["test"] == {"is_leak": True, "share": 1}
 
 
 @pytest.mark.parametrize(
