@@ -1,6 +1,7 @@
 """data=text and data=tokens: files of chats, of pairs, of labelled or plain text, or of ids."""
 
 import datetime
+import itertools
 import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -39,7 +40,7 @@ from .encoding import LABELLED, SIDES, Encoder, Format
 LONGEST_SAMPLE = 8192
 """Unless data.max_length says more, so that one stray row cannot exhaust the memory."""
 _BLOCK_LENGTH, _MAX_LISTED_SAMPLES, _MAX_CUT_SHARE = 1024, 2**20, 0.25
-_LEAST_PLAIN_SPREAD, _LARGEST_PLAIN_AMOUNT = 0.1, 10
+_LEAST_PLAIN_SPREAD, _LARGEST_PLAIN_AMOUNT, _TELLING_ROWS = 0.1, 10, 10_000
 
 
 class Text(Source):
@@ -207,7 +208,8 @@ class Text(Source):
                 "is for several labels, as in data.target=[A,B]."
             )
         if data.target and kind not in ("causal_lm", "seq2seq"):
-            return "regression" if kind == "regression" else "classification"
+            has_amounts = kind == "auto" and "path" in first and self._has_amounts(first["path"])
+            return "regression" if kind == "regression" or has_amounts else "classification"
         if kind == "seq2seq" or getattr(self._config, "is_encoder_decoder", False):
             return "seq2seq"
         has_usual_rows = not (is_set(first) or "files" in first or data.text or data.target)
@@ -220,6 +222,12 @@ class Text(Source):
                 "Name a task of your own, such as the DPO of docs/guides/language-models.md."
             )
         return "preference"
+
+    def _has_amounts(self, path: str) -> bool:
+        """As in a table, fractions are no classes. The first rows tell, before any is tokenised."""
+        rows = Format("", 0, self._text, self._target).read(Path(path), self.data)
+        cells = [row.cells.get(self._target) for row in itertools.islice(rows, _TELLING_ROWS)]
+        return _are_amounts(classes_of(read_classes([str(cell or "") for cell in cells])))
 
     def _label_file(self, path: Path) -> LabelFile:
         """Of targets that are read as a table's. The first file decides what they are."""
@@ -329,18 +337,22 @@ class Text(Source):
     def _new_classes(self, sets: dict[str, Any]) -> list[str]:
         target, trained = str(self._form.target), [sets[name] for name in names_of("train", sets)]
         labels = [label for dataset in trained for label in dataset.summary.labels]
-        names = classes_of(read_classes(labels))
-        are_amounts = all(map(PLAIN_NUMBER.fullmatch, names)) and any(float(n) % 1 for n in names)
+        initial = (self.initial and self.initial.classes) or []
+        names = classes_of(read_classes(labels, initial))
         is_free_text = len(names) > max(100, sum(map(len, trained)) // 2)
         is_guessed = task_kind(self.settings.task) == "auto"
-        if len(names) < 2 or (is_guessed and (are_amounts or is_free_text)):
+        if len(names) < 2 or (is_guessed and (_are_amounts(names) or is_free_text)):
             raise UserError(
                 f"{target!r} has {len(names):,} distinct values, such as {labels[0][:40]!r}, so it "
                 "does not look like classes.\nUse task=regression for amounts, task=seq2seq or "
                 "causal_lm for texts, or task=classification."
             )
-        head = (self.initial and self.initial.classes) or self._pretrained_head()
-        return in_order_of_head(head, names)
+        if initial and not self.settings.init_skip and (new := set(names) - set(initial)):
+            raise UserError(
+                f"the weights of init_from know no class {min(new)[:80]!r} of {target!r}.\n"
+                "Name the model's last layer in init_skip."
+            )
+        return in_order_of_head(initial or self._pretrained_head(), names)
 
     def _facts(self, files: list[TokenisedText | TokenBlocks]) -> dict[str, Any]:
         """What the run stores as `DataInfo.text`."""
@@ -389,6 +401,10 @@ class Text(Source):
         splits["train"] = replace(whole, indices=SpacedIndices(total - size, total, False))
         splits["val"] = replace(whole, indices=SpacedIndices(size, total, True))
         return True
+
+
+def _are_amounts(names: list[str]) -> bool:
+    return all(map(PLAIN_NUMBER.fullmatch, names)) and any(float(name) % 1 for name in names)
 
 
 def _one_or_list(names: str | list[str] | None) -> Any:

@@ -17,7 +17,7 @@ from tests import chats
 from tests.chats import on_text, word, write_rows
 from tests.data.text.test_text import predicted
 from tests.plain import assert_has_weights, plain_loop
-from tests.support import config_of, run_command
+from tests.support import assert_identical, config_of, run_command
 
 ROWS = [
     {"a": word(n) + word(n // 8), "b": word(n // 2 + 3), "y": int(n % 4 == 0), "z": n % 3 > 0}
@@ -87,6 +87,27 @@ def test_amounts_that_hardly_differ_are_standardised(level, bert, tmp_path):
     path = write_rows(tmp_path / "a.jsonl", rows)
     targets = loaded(bert, path, "data.target=rate", "task=regression")[0]["train"].dataset.targets
     assert (targets.mean(), targets.std()) == pytest.approx((0, 1), abs=1e-6)
+
+
+def test_fractions_are_amounts_unless_the_task_says_otherwise(train, bert, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [row | {"score": row["y"] / 2} for row in ROWS])
+    keys = on_text(bert, path, "data.text=a", "data.target=score")
+    assert_identical(train(*keys).path, train(*keys, "task=regression").path)
+    assert loaded(bert, path, "data.target=score", "task=classification")[1].classes == ["0", "0.5"]
+
+
+def test_new_classes_need_init_skip(bert, tmp_path):
+    def load(names, *keys, **context):
+        rows = [row | {"mood": names.split()[n % 3]} for n, row in enumerate(ROWS)]
+        path = write_rows(tmp_path / "a.jsonl", rows)
+        return loaded(bert, path, "data.target=mood", *keys, **context)[1]
+
+    first = load("mid neg pos")
+    assert load("Pos Neg Neg", initial=first).classes == ["mid", "neg", "pos"]
+    with pytest.raises(UserError, match="know no class 'zzz' of 'mood'"):
+        load("mid pos zzz", initial=first)
+    keys = "init_from=earlier", "init_skip=[classifier.*]"
+    assert load("mid pos zzz", *keys, initial=first).classes == ["mid", "zzz", "pos"]
 
 
 def test_text_is_split_by_class_group_and_time(bert, tmp_path):
