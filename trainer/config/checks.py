@@ -17,10 +17,10 @@ from ...general_util.redaction import secret_spans
 from . import schema
 from .data_sources import PATH_KEYS
 from .deepspeed_file import checked_settings
-from .keys import base_config, declared_by, hint_for
+from .keys import base_config, declared_by, explained, hint_for
 from .recipe import with_recipe
 from .schema import Node, Settings, is_set, key_info, named_nodes
-from .tree import map_leaves
+from .tree import map_leaves, walk
 
 # A test keeps the table in the manual equal to this one.
 ENGINES_FOR = {
@@ -95,6 +95,10 @@ def _recipe_problems(settings: Settings) -> Iterator[str]:
     for key in (key for key in ("model", "optimizer") if not is_set(getattr(settings, key))):
         advice = "Name the class, or start your primary config with: defaults: [anyrank, _self_]"
         yield f"{key}._target_ is not set.\n{advice}"
+    if str(settings.model["_target_"]).startswith("anyrank.models."):
+        for key, value in walk(settings.model, "model", into=dict):
+            if list in map(type, declared_by(key).values()) and not isinstance(value, list):
+                yield f"{key} must be a list, not {value}.\nWrite '{key}=[{value}]'"
     if type(rate) not in (int, float) or not 0 <= rate < math.inf:
         yield f"optimizer.lr must be a number, at least 0, not {rate!r}."
     if scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction:
@@ -266,7 +270,8 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
     if (kind is int and is_whole) or (kind in (float, str) and type(value) in (int, float)):
         return kind(value)
     if type(value) is not kind:
-        raise UserError(f"{key} must be {_KINDS[kind]}, not {'null' if value is None else value}.")
+        shown = "null" if value is None else value
+        raise UserError(explained(f"{key} must be {_KINDS[kind]}, not {shown}.", key))
     if kind is list:
         return [_convert(item, get_args(hint)[0], key) for item in value]
     if hint == dict[str, float]:  # Null switches an entry off.

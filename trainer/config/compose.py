@@ -27,7 +27,7 @@ from .checks import with_defaults, with_types
 from .data_sources import NO_AUGMENTATION, PATH_KEYS
 from .deepspeed_file import adopt_settings
 from .identity import LABEL, RUN_FOLDER, is_within, moved
-from .keys import BUILT_IN, catalogue, hint_for
+from .keys import BUILT_IN, catalogue, explained, hint_for
 from .limits import TOO_DEEP
 from .loader import Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
 from .overrides import escaped, hidden_words, parse_override, secrets_written_in
@@ -180,10 +180,11 @@ class Composer:
         if isinstance(error, MissingConfigException):
             group, _, option = str(error.missing_cfg_file).rpartition("/")
             others = set(self.loader.get_group_options(group)) - {option}
-            return (
+            return explained(
                 f"{group or 'the config folder'} has no option {option}.\n"
-                f"{suggestion(option, others)} A file of your own must be named "
-                f"FOLDER/{error.missing_cfg_file}.yaml, and needs --config-dir FOLDER."
+                f"{suggestion(option, others)} A config file of your own must be named "
+                f"FOLDER/{error.missing_cfg_file}.yaml, and needs --config-dir FOLDER.",
+                group,
             )
         if added := re.search(r"To append to your default list use \+((\S+)=.*)", message):
             return f"{added[2]} is a group of your own, so it needs a plus.\nWrite +{added[1]}"
@@ -201,7 +202,7 @@ class Composer:
         hint = hint_for(key, [name for name in keys if not name.startswith("hydra")] + groups)
         if "+" not in hint and re.match(r"(model|optimizer|task|logger|\w+\.\w+)\.", key):
             hint += f" To pass a new argument, write +{key}=…"
-        return f"{key} is not a setting here.\n{hint}"
+        return explained(f"{key} is not a setting here.\n{hint}", key)
 
 
 def absolute(path: Any) -> Path:

@@ -92,6 +92,11 @@ def search(word: str) -> list[Key]:
     return sorted((key for key in catalogue().values() if place(key) >= 0), key=place)
 
 
+def explained(message: str, key: str) -> str:
+    """An error about a key or a group, followed by what the manual says of it."""
+    return f"{message}\n{key}: {catalogue()[key].meaning}" if key in catalogue() else message
+
+
 def hint_for(key: str, present: Collection[str] = ()) -> str:
     """What to write in place of a key that the config, whose keys are `present`, does not have."""
     known, name = catalogue(), key.rpartition(".")[2]

@@ -287,7 +287,9 @@ Models:
     mirror image, or 6 with shifts by a pixel as well.
 
 Data:
-  data: Chooses where the samples come from. Each source has keys of its own, and refuses those of the others.
+  data: >-
+    Chooses where the samples come from, as in `data=table data.path=FILE data.target=COLUMN` or
+    `data=image_folder data.root=FOLDER`. Each source has keys of its own, and refuses those of the others.
   data=table: >-
     Tabular data of numbers, dates and categories, in a CSV, TSV, Excel, Parquet or JSON Lines file. It needs
     `data.path` and `data.target`, and the extra `tables`. Every rank holds the whole table in memory.
@@ -313,7 +315,8 @@ Data:
     image folder may be a URL. With null, MNIST and CIFAR are looked for in `$ANYRANK_DATA`, or else in
     `~/.cache/anyrank`, which may be read-only. For text, it is where the cache goes.
   data.path: >-
-    The file to train on, or its URL. A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
+    The file to train on, or its URL. A folder of images goes in `data.root` instead.
+    A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
     `.txt` with a sample on each line. Tokens are a `.npy` or `.bin` file, a folder of up to 1,000 of them, or a
     pattern such as `train_*.bin`. Token files with `val` or `test` in their names become those splits.
   data.target: >-
@@ -560,13 +563,15 @@ Tasks and losses:
 Optimizers:
   optimizer: >-
     Chooses the optimizer, in place of the one that the model brings. Add any other argument of its class with
-    a plus, as in `+optimizer.amsgrad=true`.
+    a plus, as in `+optimizer.amsgrad=true`. For a class that has no option, write
+    `optimizer=custom optimizer._target_=torch.optim.Adam`.
   optimizer=adamw: Adam with decoupled weight decay, as `torch.optim.AdamW`.
   optimizer=sgd: Stochastic gradient descent with momentum, as `torch.optim.SGD`.
   optimizer=adadelta: Adadelta, as `torch.optim.Adadelta`.
   optimizer=custom: >-
     Any optimizer, as in `optimizer=custom optimizer._target_=torch.optim.RMSprop`. ZeRO, FSDP and tensor
-    parallelism give it slices of parameters, so they refuse Muon, Adafactor and LAMB. One that needs a closure,
+    parallelism give it slices of parameters, so they refuse Muon and Adafactor. Of the three, only FSDP takes
+    one that uses a whole parameter's norm, such as LAMB. One that needs a closure,
     such as LBFGS or SAM, gets one under `engine=ddp` or `data_parallel`.
   optimizer.name: The optimizer's label in reports.
   optimizer._target_: The optimizer's class, as `module.Name`. Its state must consist of tensors and plain values.
@@ -701,7 +706,9 @@ SLURM:
   dist.time: The job's time limit, or wall time, in minutes or as `H:MM:SS` or `D-HH`.
   dist.partition: The partition, or queue, to submit to. With null it is the cluster's default.
   dist.account: The account that the job is charged to.
-  dist.gpus: The GPUs to ask for on each node. With null it is one for each process, if the partition has any.
+  dist.gpus: >-
+    The GPUs to ask for on each node. With null it is one for each process, if the partition has any. For GPUs
+    of one type, leave it null and add `+dist.sbatch.gres=gpu:a100:2`.
   dist.cpus: >-
     The CPUs to ask for with each process. With null it is `trainer.threads` or 4, and one more for each of
     `data.num_workers`, as far as the node has them.

@@ -42,10 +42,15 @@ def parse_override(line: str, loader: "ConfigLoader") -> "Override":
     override = _parse(line, loader)
     if not override and value and not _AMBIGUOUS.search(value):
         override = _parse(f"{key}={literal(value)}", loader)  # Such as runs/lr=0.1 or données.
-    if not override:
-        advice = f" If the value is plain text, write {quoted(line)}" if value else ""
-        raise UserError(f"cannot parse the override {line!r}.\nWrite key=value.{advice}")
-    return override
+    if override:
+        return override
+    if line.count("[") > line.count("]"):
+        advice = f"The shell splits a list at its spaces, so quote it whole: '{key}=[A, B]'"
+    elif value:
+        advice = f"Write key=value. If the value is plain text, write {quoted(line)}"
+    else:
+        advice = "Write key=value, such as data.path=FILE or data.root=FOLDER."
+    raise UserError(f"cannot parse the override {line!r}.\n{advice}")
 
 
 def _parse(line: str, loader: "ConfigLoader | None" = None) -> "Override | None":
