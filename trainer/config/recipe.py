@@ -22,7 +22,9 @@ def with_recipe(config: Node, rows: int = 0, batch_size: int | None = None) -> N
         trainer["batch_size"] = batch_size or max(by_rows, micro if type(micro) is int else 1)
     if trainer.get("max_epochs") == "auto":
         trainer["max_epochs"] = max(min(round(150 / rows ** (1 / 6)), 60), 4)
-    is_asked = "auto" in (metric, trainer.get("final_weights"))
+    # These two keys may change on resuming, and model=tabular must keep its val when they do.
+    is_tabular = config["model"].get("_target_") == "anyrank.models.tabular.Tabular"
+    is_asked = is_tabular or "auto" in (metric, trainer.get("final_weights"))
     has_val = data.get("val_path") or (
         data.get("name") == "table" and data.get("val_fraction") != 0
     )

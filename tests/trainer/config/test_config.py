@@ -60,6 +60,13 @@ def test_the_presets_are_the_recipes(name, optimizer, scheduler, trainer, seed):
     assert (actual.trainer.batch_size, actual.trainer.max_epochs, actual.seed) == (*trainer, seed)
 
 
+@pytest.mark.parametrize("weights", ["auto", "last"])
+def test_tabular_keeps_val_beside_a_test_file_whichever_weights_are_final(weights):
+    table = ["data=table", "data.path=a.csv", "data.test_path=b.csv", "optimized_metric=val/loss"]
+    assert settings(*table, f"trainer.final_weights={weights}").data.val_fraction == 0.1
+    assert settings(*table, "model=mlp").data.val_fraction is None
+
+
 def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
     pyramid = settings("model=pyramidnet", "data=cifar10")
     assert (pyramid.optimizer["name"], pyramid.scheduler.name) == ("sgd", "cosine")
