@@ -19,6 +19,7 @@ from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, ex
 from ..general_util.distributed.topology import place_only
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
+from .config.data_sources import URL
 from .config.keys import BUILT_IN, hint_for
 from .config.overrides import hidden_words
 
@@ -212,7 +213,7 @@ def _dispatch(words: list[str]) -> int:
         raise UserError(f"there is no command {name}.\n{advice}")
     arguments = vars(_parser_for(name).parse_intermixed_args(rest))
     arguments.pop("run", None)  # Hydra's name for the default.
-    if re.match(r"[a-z][a-z\d+]+:/", str(arguments.get("output"))):
+    if URL.match(str(arguments.get("output"))):
         raise UserError("--output takes no URL.\nName a local path, and upload it yourself.")
     run = arguments.get("folder")
     is_stored = run and any((run / name).exists() for name in ("run.json", ".code"))

@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf, errors, read_write
 from ...general_util import UserError, redacted, replaced, suggestion
 from ...general_util.distributed.topology import detect_launcher
 from .checks import with_defaults, with_types
-from .data_sources import NO_AUGMENTATION, PATH_KEYS
+from .data_sources import NO_AUGMENTATION, PATH_KEYS, URL
 from .deepspeed_file import adopt_settings
 from .identity import LABEL, RUN_FOLDER, is_within, moved
 from .keys import BUILT_IN, catalogue, explained, hint_for
@@ -39,6 +39,7 @@ from .tree import walk
 
 _LIMITS = ("max_steps", "max_tokens")
 """Set alone, either of these ends the run in place of the default number of epochs."""
+_NOT_RELATIVE = re.compile(f"{RUN_FOLDER}|{URL.pattern}")
 _NOT_GLOBAL = (
     "the keys in the file of {0} land under `{0}`, where they have no effect.\n"
     "Start that file with the line: # @package _global_"
@@ -206,7 +207,7 @@ class Composer:
 
 
 def absolute(path: Any) -> Path:
-    if re.match(r"[a-z][a-z\d+]+://", str(path)):
+    if isinstance(path, str) and URL.match(path):
         raise UserError(
             f"{path} is a URL, where a local path is needed.\n"
             "To keep a run in a bucket, give the URL in remote, and not in run_dir."
@@ -282,7 +283,7 @@ def _make_paths_absolute(config: Node) -> None:
         if isinstance(node.get(name), str) and os.path.isdir(os.path.expanduser(node[name])):
             paths.append((node, name))
     for node, name in paths:
-        if node.get(name) is not None and not re.match(rf"{RUN_FOLDER}|\w+://", str(node[name])):
+        if node.get(name) is not None and not _NOT_RELATIVE.match(str(node[name])):
             node[name] = str(absolute(node[name]))
 
 

@@ -1,10 +1,13 @@
 """The registry of data sources: each one's reader, and what holds for its data."""
 
+import re
 from typing import NamedTuple
 
 from .keys import options_of
 
 PATH_KEYS = ("path", "val_path", "test_path")
+URL = re.compile(r"([a-z][a-z\d+]+):(/+)([^?]*)(.*)")
+"""Its protocol, slashes, place and query. Path makes s3:/lab/run of s3://lab/run."""
 SPELLING_KEYS = ("encoding", "delimiter", "skip_rows", "sheet", "missing", "decimal", "date_format")
 """How a file of rows is written, which may differ from one file to the next."""
 TOKEN_TYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
