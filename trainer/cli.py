@@ -19,6 +19,7 @@ from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, ex
 from ..general_util.distributed.topology import place_only
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
+from .config import Job, import_modules
 from .config.data_sources import URL
 from .config.keys import BUILT_IN, hint_for
 from .config.overrides import hidden_words
@@ -61,13 +62,11 @@ _WEIGHTS = "final (the default), best, last, ema, or a checkpoint's folder"
 _STEP = "the weights after this step, rebuilt if no checkpoint lies there; 0 is before training"
 _INFO = "print how Hydra composes the config, and stop"
 _FORMAT = "markdown and latex print the table alone, and write no files"
-_AT = "the evaluation that scores a run; default: last"
 _INPUT = "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
 _SWITCH, _REQUIRED = {"action": "store_true"}, {"required": True}
 _REPEATED = {"action": "append", "default": []}
 _ANY_NUMBER, _SHOWS = {"nargs": "*", "default": []}, {"one_of": "show"}
-_PATHS = ("RUN", "DIR", "FOLDER", "INPUT", "PATH", "FILE.csv")
-_TYPES: dict[str, type] = {"N": int, **dict.fromkeys(_PATHS, Path)}
+_TYPES = {"N": int, **dict.fromkeys(("RUN", "DIR", "FOLDER", "INPUT", "PATH", "FILE.csv"), Path)}
 
 # The commands, the flags with their value's name, the help, and further keywords for argparse.
 # A value with | lists the choices. Of the arguments with the same `one_of`, only one may be given.
@@ -105,7 +104,7 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     ("status", "--watch", "redraw the table until Ctrl-C", _SWITCH),
     ("status", "--json", "one line, for a program to read", {"dest": "as_json", **_SWITCH}),
     ("report", "--output=DIR", "where the two files go", {}),
-    ("report", "--at=last|best", _AT, {"default": "last"}),
+    ("report", "--at=last|best", "which evaluation counts; default: last", {"default": "last"}),
     ("report", "--over=KEY", "average over this key as over seeds; may be repeated", _REPEATED),
     ("report", "--format=text|markdown|latex", _FORMAT, {"dest": "kind", "default": "text"}),
     ("report", "--baseline=TEXT", "add the differences from the row whose label has this", {}),
@@ -140,8 +139,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
     from .commands.start import start
-    from .config.job import Job
-    from .config.targets import import_modules
     from .launch.parallel import enter_slot
     from .launch.ranks import JOB_VARIABLE
     from .runs.code import import_code_of

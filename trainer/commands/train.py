@@ -9,7 +9,7 @@ from ...general_util import UserError, log
 from ...general_util.distributed.topology import detect_launcher
 from ..config import DistSettings, Job, Node, Settings, check_config, is_within, moved
 from ..config.checks import foreign_engine_keys
-from ..config.compose import Composer, folder_asked_for, format_config, show_info
+from ..config.compose import Composer, folder_asked_for, format_config, format_info
 from ..config.job import title_of
 from ..config.schema import EngineSettings
 from ..launch.mirror import working_copy_of
@@ -29,16 +29,14 @@ def train(
     package: str | None,
     resolve: bool,
     info: str | None,
-) -> int:
+) -> int | str:
     if (package or resolve) and not show:
         raise UserError("--package and --resolve say how to print the config.\nAdd --cfg job.")
     cfg = composer.compose(overrides, sweep=multirun)
     if show:
-        print(format_config(composer, cfg, show, package, resolve), end="")
-        return 0
+        return format_config(composer, cfg, show, package, resolve)
     if info:
-        show_info(composer, cfg, info)
-        return 0
+        return format_info(composer, cfg, info)
     if unused := composer.unused_primary_config():
         log.warning(f"{unused} is not used. To start from it, name its folder with --config-path.")
     if multirun or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
@@ -64,8 +62,7 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     asked = config["run_dir"] or folder_asked_for(cfg, "hydra.run.dir")
     if config["remote"] and not asked:
         asked = working_copy_of(config["remote"])
-    title = title_of(config) if kind == "train" else kind
-    folder = choose_folder(cfg, asked, title, overrides)
+    folder = choose_folder(cfg, asked, title_of(config) if kind == "train" else kind, overrides)
     if "${hydra:" in repr(cfg):  # A resolver may compute something from the folder.
         config = composer.resolve(cfg, folder)
     files = sorted(composer.loader.files_read)

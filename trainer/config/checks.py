@@ -66,15 +66,14 @@ def check_config(config: Node) -> Settings:
         config = config | {"scheduler": scheduler}
     settings: Settings = _convert(with_recipe(config), Settings, "")
     parse_init_method(settings.dist.init_method)  # It raises an error of its own.
-    problems = chain(
+    for problem in chain(
         _recipe_problems(settings),
         _credentials_in_urls(settings),
         _keys_without_effect(config, settings),
         _data_problems(settings.data, settings.trainer),
         _combination_problems(settings),
-    )
-    if first := next(problems, None):  # Each check may rely on those before it.
-        raise UserError(first)
+    ):
+        raise UserError(problem)  # Only the first, so each check may rely on those before it.
     if settings.engine_name == "deepspeed":
         checked_settings(settings)  # It raises an error of its own.
     return settings
@@ -134,10 +133,9 @@ def _keys_without_effect(config: Node, settings: Settings) -> Iterator[str]:
         yield f"data.num_workers has no effect with data={data.name} and no transform.\nRemove it."
     if settings.trainer.group_by_length and not (source.is_code or source.is_text):
         yield f"trainer.group_by_length has no effect with data={data.name}.\nLeave it out."
-    for key in foreign_engine_keys(engine := settings.engine_name):
+    for key, owner in foreign_engine_keys(engine := settings.engine_name).items():
         if getattr(settings.engine, key) != getattr(schema.EngineSettings, key):
-            advice = f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out."
-            yield f"engine.{key} has no effect with engine={engine}.\n{advice}"
+            yield f"engine.{key} has no effect with engine={engine}.\nIt needs engine={owner}."
 
 
 def _data_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -> Iterator[str]:
@@ -193,8 +191,9 @@ def _combination_problems(settings: Settings) -> Iterator[str]:
             yield f"{term} has no effect without {needed}.\nSet that: see anyrank keys {needed}"
 
 
-def foreign_engine_keys(engine: str) -> list[str]:
-    return [key for key, owner in _ENGINE_OF_KEY.items() if owner != engine]
+def foreign_engine_keys(engine: str) -> dict[str, str]:
+    """The keys of the other engines, each with its engine."""
+    return {key: owner for key, owner in _ENGINE_OF_KEY.items() if owner != engine}
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:

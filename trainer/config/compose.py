@@ -5,10 +5,13 @@ So this module and the sweep use the objects beneath it, which is why Hydra is b
 """
 
 import io
+import json
+import numbers
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,27 +22,27 @@ from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, errors, read_write
+from omegaconf import Container, DictConfig, ListConfig, OmegaConf, errors, read_write
 
-from ...general_util import UserError, redacted, replaced, suggestion
+from ...general_util import UserError, patched, redacted, replaced, suggestion
 from ...general_util.distributed.topology import detect_launcher
 from .checks import with_defaults, with_types
 from .data_sources import NO_AUGMENTATION, PATH_KEYS, URL
 from .deepspeed_file import adopt_settings
-from .identity import LABEL, RUN_FOLDER, is_within, moved
-from .keys import BUILT_IN, catalogue, explained, hint_for
-from .limits import TOO_DEEP
+from .identity import LABEL, LABELLED_GROUPS, RUN_FOLDER, is_within, moved
+from .keys import BUILT_IN, catalogue, explained, hint_for, options_of
+from .limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, size_of
 from .loader import Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
 from .overrides import escaped, hidden_words, parse_override, secrets_written_in
-from .resolving import add_labels, if_architecture, if_set, to_plain
 from .schema import HUGGINGFACE, TIMM, Node, is_set, key_info
-from .secrets import Rules, hidden, marks_in
+from .secrets import MARK, Rules, hidden, marks_in
 from .targets import import_modules
 from .tree import walk
 
 _LIMITS = ("max_steps", "max_tokens")
 """Set alone, either of these ends the run in place of the default number of epochs."""
 _NOT_RELATIVE = re.compile(f"{RUN_FOLDER}|{URL.pattern}")
+_SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os.PathLike: str}
 _NOT_GLOBAL = (
     "the keys in the file of {0} land under `{0}`, where they have no effect.\n"
     "Start that file with the line: # @package _global_"
@@ -54,11 +57,9 @@ class Composer:
         config_name: str | None = None,
     ) -> None:
         """The arguments are Hydra's --config-dir, --config-path and --config-name."""
-        for folder in filter(None, [config_path, *config_dirs]):
-            if not absolute(folder).is_dir():
-                raise UserError(
-                    f"the config folder {absolute(folder)} does not exist.\nName another."
-                )
+        for folder in map(absolute, filter(None, [config_path, *config_dirs])):
+            if not folder.is_dir():
+                raise UserError(f"the config folder {folder} does not exist.\nName another.")
         self.config_name = (config_name or "config").removesuffix(".yaml")
         setup_globals()
         for resolver in (if_set, if_architecture):
@@ -89,9 +90,9 @@ class Composer:
     def resolve_again(self, cfg: DictConfig) -> Node:
         """For the config that was resolved last, after plain values in it have changed."""
         with self.explaining():
-            config = to_plain(cfg)
+            config = _to_plain(cfg)
         choices = dict(cfg.hydra.runtime.choices)
-        add_labels(config, choices)
+        _add_labels(config, choices)
         for group in config.keys() & choices.keys():
             if not key_info(group).kind:
                 raise UserError(_NOT_GLOBAL.format(group))
@@ -141,8 +142,8 @@ class Composer:
             allow_deleting_nulls(cfg, changes)
             self.loader._apply_overrides_to_config(changes, cfg)
             import_modules(cfg.get("imports"))
-            config = to_plain(cfg)
-        add_labels(config, {group: composed.hydra.runtime.choices.get(group) for group in groups})
+            config = _to_plain(cfg)
+        _add_labels(config, {group: composed.hydra.runtime.choices.get(group) for group in groups})
         if not any(is_within(key, "engine.config_file", "engine.config") for key in given):
             given += ["engine.zero_stage", "engine.offload"]  # It took them from its file at first.
         config = _completed(config, given)
@@ -235,6 +236,101 @@ def folder_asked_for(cfg: DictConfig, *keys: str) -> str | None:
     return None
 
 
+def if_set(key: str, value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """A resolver, with which a pretrained model's file chooses its recipe."""
+    return value if OmegaConf.select(_root_, key) else otherwise
+
+
+def if_architecture(pattern: str, value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """Likewise, by the start of timm's name for the model, which a folder has in config.json."""
+    name = str(OmegaConf.select(_root_, "model.path")).removeprefix("local-dir:")
+    with suppress(OSError, ValueError, KeyError, RuntimeError):
+        name = json.loads(Path(name, "config.json").expanduser().read_bytes())["architecture"]
+    return value if re.match(pattern, Path(name).name) else otherwise
+
+
+def _to_plain(cfg: DictConfig) -> Node:
+    """Resolved values that JSON and YAML can hold, without the `hydra` node.
+
+    A secret that comes from an environment variable is replaced by a mark that names the variable.
+    """
+    resolve = Container._resolve_interpolation_from_parse_tree
+    evaluate = Container._evaluate_custom_resolver
+    rules, size, variables = Rules.of(cfg), 0, dict[str, str]()
+
+    def grow(key: object, amount: int, depth: int = 0) -> None:
+        nonlocal size
+        size += amount
+        if size > MAX_VALUES or depth > MAX_DEPTH:
+            raise UserError(
+                f"at {str(key)[:80]}, the config expands to over {MAX_VALUES:,} values or "
+                f"{MAX_DEPTH} levels deep.\nCheck its interpolations, and keep large data in files."
+            )
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        """OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line."""
+        result = resolve(*args, **kwargs)
+        grow(kwargs["key"], size_of("${") + size_of(None if result is None else result._value()))
+        return result
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        name = str(next(iter(kwargs["inter_args"]), ""))
+        fits_mark = MARK.fullmatch(f"<secret ${name}>")
+        if kwargs["inter_type"] in ("oc.env", "env") and fits_mark and os.environ.get(name):
+            variables[name] = os.environ[name]
+        return evaluate(*args, **kwargs)
+
+    def convert(value: Any, key: str, depth: int) -> Any:
+        grow(key, size_of(value), depth)
+        if isinstance(value, Mapping):
+            # Hydra leaves the ??? arguments of a partial for its caller to give.
+            has_mark = isinstance(value, DictConfig) and "_partial_" in value.keys()  # noqa: SIM118
+            is_partial = has_mark and value.get("_partial_") is True  # A miss would be slow.
+            names = [n for n in value if not (is_partial and OmegaConf.is_missing(value, n))]
+            return {name: convert(value[name], f"{key}.{name}", depth + 1) for name in names}
+        if isinstance(value, list | tuple | ListConfig):
+            return [convert(value[index], key, depth + 1) for index in range(len(value))]
+        value = rules.with_marks(key, _scalar(value, key), variables)
+        variables.clear()
+        return value
+
+    with (
+        patched("omegaconf.base.Container._resolve_interpolation_from_parse_tree", counting),
+        patched("omegaconf.base.Container._evaluate_custom_resolver", noting),
+    ):
+        return {str(name): convert(cfg[name], str(name), 1) for name in cfg if name != "hydra"}
+
+
+def _scalar(value: Any, key: str) -> Any:
+    if isinstance(value, bool | Enum | None):
+        return value.name if isinstance(value, Enum) else value
+    for kind, plain in _SCALARS.items():
+        if isinstance(value, kind):
+            return plain(value)
+    raise UserError(
+        f"{key} resolves to a {type(value).__name__}, which a run's config.yaml cannot hold.\n"
+        "Give it a _target_ instead, such as hydra.utils.get_object with a path."
+    )
+
+
+def _add_labels(config: Node, choices: Mapping[str, Any]) -> None:
+    """Name each group after its option, and note where `name` is no argument of the target."""
+    for group in (group for group in LABELLED_GROUPS if isinstance(config.get(group), dict)):
+        node, choice = config[group], choices.get(group)
+        is_built_in = node.get("name") == choice and str(choice) in options_of(group)
+        is_ours = "name" not in node or is_built_in or node.get(LABEL) == "anyrank"
+        if group == "model" and "_target_" in node:
+            # What ${model} has left in other nodes.
+            for copy in [other for _, other in walk(config) if other == node and other is not node]:
+                copy[LABEL] = "anyrank" if is_ours else "user"
+        target = str(node.get("_target_") or "")
+        node.setdefault("name", choice or target.rpartition(".")[2] or None)
+        # The label "custom" never reaches a target, and these targets take no name.
+        may_take_name = target and not target.startswith(("anyrank.", "torch."))
+        if is_ours and may_take_name and node["name"] != "custom":
+            node[LABEL] = "anyrank"
+
+
 def _replace_defaults(config: Node, cfg: DictConfig) -> None:
     """Those that give way to other keys of the user's."""
     trainer, data, model = config["trainer"], config["data"], config["model"]
@@ -304,9 +400,9 @@ def format_config(
     if key not in parts:
         raise UserError(f"--package: the config has no {key}.\n{hint_for(key, parts)}")
     if not isinstance(parts[key], dict | list):
-        return f"{parts[key]}\n"
+        return str(parts[key])
     header = f"# @package {key}\n" if key else ""
-    return header + yaml.safe_dump(parts[key], sort_keys=False, allow_unicode=True)
+    return header + yaml.safe_dump(parts[key], sort_keys=False, allow_unicode=True).rstrip("\n")
 
 
 def _job_as_shown(composer: Composer, cfg: DictConfig, resolve: bool) -> Node:
@@ -321,12 +417,12 @@ def _job_as_shown(composer: Composer, cfg: DictConfig, resolve: bool) -> Node:
     return {**moved(config, absolute(asked)), "run_dir": asked} if asked else config
 
 
-def show_info(composer: Composer, cfg: DictConfig, topic: str) -> None:
+def format_info(composer: Composer, cfg: DictConfig, topic: str) -> str:
     overrides = [*cfg.hydra.overrides.hydra, *cfg.hydra.overrides.task]
     secrets_written_in("", OmegaConf.to_container(cfg), Rules.of(cfg))
     with composer.explaining(overrides), redirect_stdout(io.StringIO()) as text:
         Hydra("anyrank", composer.loader).show_info(topic, composer.config_name, overrides)
-    print(redacted(text.getvalue()), end="")
+    return redacted(text.getvalue()).rstrip("\n")
 
 
 def complete(composer: Composer, request: str, typed: Sequence[str]) -> None:

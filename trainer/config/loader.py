@@ -66,8 +66,7 @@ class _FileSource(FileConfigSource):
             config, header = pickle.loads(_parsed(read_limited(path).decode("utf-8-sig")))
         except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = str(error).replace("<unicode string>", path.name)
-            advice = "Change that file."
-            raise UserError(f"cannot read {path} as YAML in UTF-8: {cause}\n{advice}") from error
+            raise UserError(f"cannot read {path} as YAML in UTF-8: {cause}\nChange it.") from error
         header["file"] = str(path)
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
 
@@ -113,8 +112,7 @@ class _CheckingRepository(CachingConfigRepository):
             group, used = name.rpartition("/")[0], self._loader.used_groups
             if Path(file).is_relative_to(BUILT_IN) and group and (used is None or group in used):
                 for path in users_files(self, name):
-                    advice = f"Rename it, such as to my_{path.name}."
-                    raise UserError(f"{path} has the name of a built-in config.\n{advice}")
+                    raise UserError(f"{path} has the name of a built-in config.\nRename it.")
         return result
 
 
@@ -143,10 +141,8 @@ class Loader(ConfigLoaderImpl):
         import_modules(cfg.get("imports"))
         return cfg
 
-    def load_sweep_config(
-        self, master_config: DictConfig, sweep_overrides: list[str]
-    ) -> DictConfig:
-        cfg = super().load_sweep_config(master_config, sweep_overrides)
+    def load_sweep_config(self, *args: Any, **kwargs: Any) -> DictConfig:
+        cfg = super().load_sweep_config(*args, **kwargs)
         check_hydra_settings(cfg, sweep=False)
         cfg.hydra.mode = RunMode.MULTIRUN
         return cfg

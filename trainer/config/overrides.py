@@ -69,9 +69,17 @@ def quoted(line: str) -> str:
 
 
 def literal(value: Any, quote: str = "single") -> str:
-    """A value in the grammar of overrides."""
+    """A value in the grammar of overrides. A class or a function is written as its name."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
+    if callable(value) and not name_of(value):
+        raise UserError(
+            f"the overrides have {value!r:.80}, which cannot be imported by a name.\nGive a "
+            "class or function from the top level of a module or a notebook, with its arguments "
+            "as further keys. Only model=, data= and task= take objects."
+        )
+    if callable(value):
+        return literal(name_of(value))
     if isinstance(value, str | os.PathLike):
         return QuotedString(str(value), Quote[quote]).with_quotes()
     if isinstance(value, Mapping):
@@ -144,8 +152,7 @@ def lines_of(overrides: Overrides, sweeps: bool = False) -> list[str]:
     lines = []
     for key, value in (pair for item in overrides.items() for pair in _dotted(*item)):
         is_choice = sweeps and isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-        values = [_with_names(choice, key) for choice in (value if is_choice else [value])]
-        lines.append(f"{key}={','.join(map(literal, values))}")
+        lines.append(f"{key}={','.join(map(literal, value if is_choice else [value]))}")
     return lines
 
 
@@ -170,20 +177,6 @@ def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_target(value: Any) -> bool:
     return callable(value) or (isinstance(value, Mapping) and "_target_" in value)
-
-
-def _with_names(value: Any, key: str) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _with_names(item, key) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_names(item, key) for item in value]
-    if callable(value) and not name_of(value):
-        raise UserError(
-            f"{key.lstrip('+')} has {value!r:.80}, which cannot be imported by a name.\nGive a "
-            "class or function from the top level of a module or a notebook, with its arguments "
-            "as further keys. Only model=, data= and task= take objects."
-        )
-    return name_of(value) if callable(value) else value
 
 
 def name_of(target: Any) -> str | None:

@@ -71,8 +71,6 @@ class Rules:
             return value
         by_place = {secret for _, secret in self.found_in(value, key)}
         for name, content in variables.items():
-            if not re.fullmatch(r"\w+", name, re.ASCII):
-                continue
             parts = redaction.secret_spans(content)
             if content in by_place or (not parts and redaction.is_secret(name, content)):
                 redaction.remember(content)

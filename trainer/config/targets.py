@@ -20,6 +20,7 @@ from .tree import Node, leaves
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
 # Endings of the keys that hold a function, which anyrank calls later.
 _FUNCTIONS = ("collate", "transform", "scheduler")
+_NO_MODULE = "Name it as an import would, and run from the folder that holds it, or install it."
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -60,10 +61,7 @@ def import_modules(names: Any) -> None:
         raise UserError(f"imports must be a list, not {names!r}.\nWrite imports=[{names}]")
     for name in names or ():
         if not _imported(str(name)):
-            raise UserError(
-                f"imports: there is no module {name}.\n"
-                "Write its name as in an import statement, and run from the folder that holds it."
-            )
+            raise UserError(f"imports: there is no module {name}.\n{_NO_MODULE}")
 
 
 def _imported(name: str) -> Any:
@@ -91,10 +89,7 @@ def locate(node: Node, key: str) -> Callable[..., Any]:
         if found := _imported(module := ".".join(parts[:cut])):
             break
     else:
-        raise UserError(
-            f"{key}._target_={target}: there is no module {parts[0]}.\n"
-            "Write module.Name, and run from the folder that holds the module, or install it."
-        )
+        raise UserError(f"{key}._target_={target}: there is no module {parts[0]}.\n{_NO_MODULE}")
     if len(sys.modules) > known_modules:
         note_sources()
     for part in parts[cut:]:
