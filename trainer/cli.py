@@ -217,12 +217,7 @@ def _dispatch(words: list[str]) -> int:
     if run and is_stored and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
-    had_torch = "torch" in sys.modules
-    gc.disable()  # Importing torch makes much for the collector to scan, and no garbage.
     module = import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__)
-    if "torch" in sys.modules and not had_torch:
-        gc.freeze()  # None of the user's code has run yet.
-    gc.enable()
     # One object stands for the flags that find configs, and one for those that choose weights.
     if "config_dir" in arguments:
         from .config.compose import Composer
