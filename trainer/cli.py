@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -203,7 +203,7 @@ def _dispatch(words: list[str]) -> int:
     hidden_words(words)  # An error may quote any of them.
     name, *rest = words
     if name == "--version":
-        print(f"anyrank {_version()}")
+        print(f"anyrank {metadata.version('anyrank')}")
         return 0
     if name not in _COMMANDS:
         advice = f"Try: anyrank train {name}" if "=" in name else suggestion(name, _COMMANDS)
@@ -259,14 +259,6 @@ def _complete(words: list[str]) -> int:
             sweep = ["-m"] * getattr(known, "multirun", False)
             complete(composer, request, [*sweep, *known.overrides, typed[-1]])
     return 0
-
-
-def _version() -> str:
-    from importlib import metadata
-
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version("anyrank")
-    return "(a checkout that is not installed)"
 
 
 def _parser_for(name: str) -> _Parser:
