@@ -1,11 +1,10 @@
 """Hydra's config loader, with checks of each file that it loads and of Hydra's own settings."""
 
 import os
-import pickle
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -38,20 +37,6 @@ BASE = "anyrank"
 _MAX_LOADS = 200  # Hydra asks for a file about twice each time that a defaults list includes it.
 
 
-@lru_cache(maxsize=64)
-def _parsed(text: str) -> bytes:
-    """A sweep reads the same files for each job. Unpickling is the quickest way to a copy."""
-    if not isinstance(content := load_yaml(text, get_yaml_loader()), dict | list | None):
-        raise ValueError("it holds no `key: value` lines")
-    # Hydra would see only a line that no other comment precedes.
-    package = re.search(r"^ *#[ \t]*@package[ \t]+(\S+)\s*?(#.*)?$", text, re.MULTILINE)
-    if package and re.search(r"^ *[^#%\s-]", text[: package.start()], re.MULTILINE):
-        raise ValueError("its @package line comes after its first key")
-    config = OmegaConf.create({} if content is None else content)
-    values = sum(1 for _ in leaves(content))
-    return pickle.dumps((config, {"package": package and package[1], "values": str(values)}))
-
-
 class _FileSource(FileConfigSource):
     def file_of(self, config_path: str) -> Path:
         is_base = config_path == BASE and Path(self.path) == BUILT_IN
@@ -63,11 +48,19 @@ class _FileSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file_of(config_path)
         try:
-            config, header = pickle.loads(_parsed(read_limited(path).decode("utf-8-sig")))
+            text = read_limited(path).decode("utf-8-sig")
+            if not isinstance(content := load_yaml(text, get_yaml_loader()), dict | list | None):
+                raise ValueError("it holds no `key: value` lines")
+            # Hydra would see only a line that no other comment precedes.
+            package = re.search(r"^ *#[ \t]*@package[ \t]+(\S+)\s*?(#.*)?$", text, re.MULTILINE)
+            if package and re.search(r"^ *[^#%\s-]", text[: package.start()], re.MULTILINE):
+                raise ValueError("its @package line comes after its first key")
+            config = OmegaConf.create({} if content is None else content)
         except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = str(error).replace("<unicode string>", path.name)
             raise UserError(f"cannot read {path} as YAML in UTF-8: {cause}\nChange it.") from error
-        header["file"] = str(path)
+        values = str(len(list(leaves(content))))
+        header = {"package": package and package[1], "values": values, "file": str(path)}
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
 
 
