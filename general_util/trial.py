@@ -40,14 +40,14 @@ def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool =
 
     def outcome() -> tuple[bool, Any]:
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                copied = model if forks else deep_copy(model)
-                with nullcontext() if exact or not is_large(copied) else _Sketching(copied):
-                    return True, trial(copied)
+            copied = model if forks else deep_copy(model)
+            with nullcontext() if exact or not is_large(copied) else _Sketching(copied):
+                return True, trial(copied)
         except Exception as error:
             return False, f"{type(error).__name__}: {error}".splitlines()[0]
 
-    with nullcontext() if forks else keeping_generators():
+    # One of the warnings is Python's, of a fork while threads run.
+    with keeping_generators(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         succeeded, result = _in_forked_process(outcome) if forks else outcome()
     if not succeeded:
         raise TrialFailed(result)
@@ -106,8 +106,7 @@ def _in_forked_process(function: Callable[[], tuple[bool, Any]]) -> tuple[bool, 
         sys.stdout = sys.stderr = io.StringIO()
         return function()
 
-    with warnings.catch_warnings(action="ignore"):  # Python warns of a fork if threads run.
-        outcome, status = call_in_fork(quietly)
+    outcome, status = call_in_fork(quietly)
     # These depend on the machine's load, so no choice may follow from them.
     if status in (-signal.SIGALRM, -signal.SIGKILL):
         cause = f"took over {_LIMIT_S} s" if status == -signal.SIGALRM else "was killed"

@@ -74,14 +74,10 @@ def offered_by(info: DataInfo) -> Node:
 def filled_in(node: Node, info: DataInfo) -> Node:
     """The constructor's arguments that the config leaves open and the data supplies."""
     taken = offers_taken(node, "model", offered_by(info))
-    if _is_from_torchvision(node) and "num_classes" not in node and info.num_outputs:
-        taken["num_classes"] = info.num_outputs
+    is_torchvisions = str(node["_target_"]).startswith("torchvision.models.")
+    if is_torchvisions and "num_classes" not in node and info.num_outputs:
+        taken["num_classes"] = info.num_outputs  # They take it through **kwargs.
     return taken
-
-
-def _is_from_torchvision(node: Node) -> bool:
-    """Those models take num_classes through **kwargs."""
-    return str(node["_target_"]).startswith("torchvision.models.")
 
 
 def describe_filled_in(arguments: Node) -> str:
@@ -94,7 +90,7 @@ def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
     """The same on every rank, and the same as a script's after torch.manual_seed(seed)."""
     arguments = filled_in(node, info)  # This imports the user's module, which may draw at random.
     CPU.seed_everything(seed)
-    if "num_classes" in arguments and _is_from_torchvision(node):
+    if "num_classes" in arguments:  # `build` would pass it only if the signature names it.
         node = {"num_classes": arguments["num_classes"], **node}
     try:
         if re.fullmatch(r"transformers\.\w+\.from_pretrained", str(node["_target_"])):
@@ -285,7 +281,19 @@ class StartingModel:
 
     def _build_shared(self, build: Callable[[], nn.Module]) -> nn.Module:
         draws_weights = not self._has_all_weights and self._world.rank == self._first_on_node
-        model = self._build_alike(build if draws_weights else partial(build_hollow, build))
+        try:  # All but the large weights must come out the same on each rank.
+            model = build() if draws_weights else build_hollow(build)
+            if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
+                raise NeedsWeights("it has lazy layers")
+            named = model.named_parameters()
+            shapes = [(name, p.shape, p.dtype, is_worth_sharing(p)) for name, p in named]
+            outcome: Any = shapes, digest(torch.get_rng_state(), list(model.buffers()))
+        except Exception as error:  # If it is the constructor's own, the plain build raises it.
+            outcome = str(error) if isinstance(error, NeedsWeights) else "it fails otherwise"
+        outcomes = self._world.gather(outcome)
+        problems = [other for other in outcomes if isinstance(other, str)]
+        if problems or any(other != outcome for other in outcomes):
+            raise NeedsWeights(next(iter(problems), "it differs between ranks"))
         count = sum(parameter.numel() for parameter in model.parameters())
         drawn = () if self._has_all_weights else model.parameters()
         for parameter in filter(is_worth_sharing, drawn):
@@ -294,24 +302,6 @@ class StartingModel:
         self.load(model)
         if any(self._world.gather(any(map(is_blank, model.parameters())))):
             raise NeedsWeights("some weights are not stored, or a node's ranks cannot share memory")
-        return model
-
-    def _build_alike(self, build: Callable[[], nn.Module]) -> nn.Module:
-        """Builds, and checks that all but the large weights came out the same on each rank."""
-        try:
-            model = build()
-            if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
-                raise NeedsWeights("it has lazy layers")
-            shapes = [
-                (n, p.shape, p.dtype, is_worth_sharing(p)) for n, p in model.named_parameters()
-            ]
-            outcome: Any = shapes, digest(torch.get_rng_state(), list(model.buffers()))
-        except Exception as error:  # If it is the constructor's own, the plain build raises it.
-            outcome = str(error) if isinstance(error, NeedsWeights) else "it fails otherwise"
-        outcomes = self._world.gather(outcome)
-        problems = [other for other in outcomes if isinstance(other, str)]
-        if problems or any(other != outcome for other in outcomes):
-            raise NeedsWeights(next(iter(problems), "it differs between ranks"))
         return model
 
     def _take(self, parameter: Tensor, value: Tensor) -> bool:

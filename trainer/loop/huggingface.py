@@ -73,7 +73,7 @@ def load(
     kind = getattr(transformers, _HEADS[head][0])
     try:
         if pretrained:
-            rest |= loading | {"ignore_mismatched_sizes": True, "output_loading_info": True}
+            rest |= loading | {_MAY_RESIZE: True, "output_loading_info": True}
             with quietly():
                 model, report = kind.from_pretrained(path, config=config, dtype=dtype, **rest)
             check_loaded(model, report, options, trains_head=not lora)
