@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -203,7 +203,7 @@ def _dispatch(words: list[str]) -> int:
     hidden_words(words)  # An error may quote any of them.
     name, *rest = words
     if name == "--version":
-        print(f"anyrank {metadata.version('anyrank')}")
+        print(f"anyrank {_version()}")
         return 0
     if name not in _COMMANDS:
         advice = f"Try: anyrank train {name}" if "=" in name else suggestion(name, _COMMANDS)
@@ -217,7 +217,12 @@ def _dispatch(words: list[str]) -> int:
     if run and is_stored and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
+    had_torch = "torch" in sys.modules
+    gc.disable()  # Importing torch makes much for the collector to scan, and no garbage.
     module = import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__)
+    if "torch" in sys.modules and not had_torch:
+        gc.freeze()  # None of the user's code has run yet.
+    gc.enable()
     # One object stands for the flags that find configs, and one for those that choose weights.
     if "config_dir" in arguments:
         from .config.compose import Composer
@@ -259,6 +264,14 @@ def _complete(words: list[str]) -> int:
             sweep = ["-m"] * getattr(known, "multirun", False)
             complete(composer, request, [*sweep, *known.overrides, typed[-1]])
     return 0
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("anyrank")
+    return "(a checkout that is not installed)"
 
 
 def _parser_for(name: str) -> _Parser:

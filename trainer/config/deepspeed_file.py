@@ -1,6 +1,7 @@
 """A user's DeepSpeed settings: what anyrank adopts, passes on, replaces or must refuse."""
 
 import json
+import statistics
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -59,6 +60,8 @@ def _user_settings(config_file: str | None, inline: Node | None) -> Node:
     for key, value in (item for item in items if item[1] not in (None, "auto")):
         if key in _OLD_OFFLOADS:
             flat.setdefault(f"{_OLD_OFFLOADS[key]}.device", "cpu" if value else "none")
+        elif key == "zero_optimization" and isinstance(value, bool):
+            flat[STAGE] = int(value)
         else:
             flat[key] = value
     return flat
@@ -70,7 +73,7 @@ def _read(name: str) -> Node:
 
     try:
         raw = read_limited(Path(name))
-        content = hjson.loads(raw.decode(json.detect_encoding(raw)))
+        content = hjson.loads(raw.decode(json.detect_encoding(raw)), object_pairs_hook=_unique)
         if not isinstance(content, dict) or not raw.strip():
             raise ValueError("it holds no JSON object")
         return flatten(content)
@@ -79,6 +82,12 @@ def _read(name: str) -> Node:
             f"cannot read engine.config_file={name} as JSON: {error}.\n"
             "Name a DeepSpeed config file, such as ds_config.json."
         ) from error
+
+
+def _unique(pairs: list[tuple[str, object]]) -> Node:
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError(f"it sets {statistics.mode(key for key, _ in pairs)} twice")
+    return content
 
 
 def adopt_settings(config: Node, kept: Collection[str]) -> None:

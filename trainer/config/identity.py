@@ -7,7 +7,7 @@ from typing import Any
 from ...general_util.redaction import HIDDEN, is_distinctive
 from .schema import Node, Role, key_info
 from .secrets import anonymous
-from .tree import leaves, map_texts
+from .tree import leaves, map_texts, walk
 
 LABELLED_GROUPS = ("model", "optimizer", "task")
 """The groups in which `name` names runs."""
@@ -46,6 +46,10 @@ def flatten(config: Node) -> Node:
 
 
 def _comparable(value: Any) -> Any:
+    if isinstance(value, list):
+        for _, node in walk(value := map_texts(value, str)):  # A copy.
+            if isinstance(node, dict):
+                node.pop(LABEL, None)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

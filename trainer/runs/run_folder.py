@@ -25,7 +25,7 @@ from ...general_util import UserError, log, redacted, write_json, write_text
 from ...general_util.distributed.processes import is_alive
 from ...general_util.files import LEASE_S, is_on_network
 from ..config import Node
-from ..config.limits import MAX_VALUES, load_yaml
+from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from ..config.secrets import hidden
 
 FORMAT_VERSION = 4
@@ -57,15 +57,16 @@ class NewerFormat(UserError):
 def read_mapping(path: Path, max_bytes: int = 64 * 2**20) -> Node:
     """A run's JSON or YAML file. Whatever is wrong with it raises a UserError."""
     try:
-        if path.stat().st_size > max_bytes or not path.is_file():  # A pipe would never end.
-            raise ValueError(f"it is no file of up to {max_bytes // 2**20} MiB.")
+        if path.stat().st_size > max_bytes:
+            raise ValueError(f"it is over {max_bytes // 2**20} MiB")
         text, is_json = path.read_text(encoding="utf-8-sig"), path.suffix == ".json"
         # A stored config may be larger than a new one may.
         content = json.loads(text) if is_json else load_yaml(text, max_values=10 * MAX_VALUES)
         if not isinstance(content, dict):
             raise ValueError("it holds no mapping.")
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+        cause = f"{TOO_DEEP}." if isinstance(error, RecursionError) else error
+        raise UserError(f"cannot read {path}: {cause}") from error
     version = content.get("format_version") if is_json else None
     if type(version) is int and version > FORMAT_VERSION:
         raise NewerFormat(
@@ -281,8 +282,11 @@ def record_queued(
 
 
 def read_queued(folder: Path) -> Queued | None:
-    with suppress(UserError, TypeError):
-        return Queued(**read_mapping(folder / QUEUED))
+    with suppress(OSError, UserError, TypeError):
+        if (folder / QUEUED).is_file():
+            queued = Queued(**read_mapping(folder / QUEUED))
+            is_sound = isinstance(queued.config, dict) and type(queued.pid) is int
+            return queued if is_sound and queued.pid > 0 else None
     return None
 
 

@@ -108,6 +108,8 @@ def find_run(path: Path) -> StoredRun | None:
 
 def read_record(folder: Path) -> Record:
     """Much quicker than `open_run`, since it mostly need not parse the config."""
+    if not (folder / RECORD).is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {RECORD}.")
     record = Record.read(folder / RECORD)
     if needs_migration(record) and (folder / CONFIG).is_file():
         migrate(folder, record, read_mapping(folder / CONFIG))

@@ -126,6 +126,7 @@ def test_a_file_with_comments_from_windows_is_read(using, encoding):
     [
         (b'{"a": 1', "cannot read"),
         (b"", "no JSON object"),
+        (b'{"a": 1, "a": 2}', "sets a twice"),
         pytest.param(b'{"a":' * 10**4, "cannot read", id="deep"),
         ({"zero_optimization": {"stage": 4}}, "from 0 to 3"),
         ({"zero_optimization": 2}, "must be a JSON object"),
