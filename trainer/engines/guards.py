@@ -78,7 +78,7 @@ def refusing_writes(model: nn.Module, message: str) -> WatchingWrites:
 
 
 def refusing_placeholders(model: nn.Module) -> Watching:
-    """Outside their layers' calls, ZeRO 3 leaves most parameters empty, and their norm would be zero."""
+    """Outside its layer's call, ZeRO 3 leaves a parameter empty, and its norm would be zero."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
     def check(func: Any, operands: Any) -> None:

@@ -17,12 +17,11 @@ from urllib.parse import quote, unquote
 from ...general_util import RunError, UserError, json_sha256, replacing
 from ...general_util.files import cache_folder
 from ...general_util.redaction import secret_spans
+from ..config.data_sources import URL
 from . import frozen
 from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from .run_folder import EMA_WEIGHTS, MANIFEST, RECORD, STATE, WEIGHTS, Record
 
-# Path makes s3:/lab/run of s3://lab/run.
-_URL = re.compile(r"([a-z][a-z\d+]+):(/+)([^?]*)(.*)")
 # Each store has its own word for an object's version.
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "Last-Modified", "blob_id")
 TRANSFERS = 4
@@ -56,7 +55,7 @@ def url_of(path: str | os.PathLike[str]) -> str | None:
         first, *parts = Path(text).relative_to(cache).parts
         protocol, mark, query = unquote(first).partition("?")
         text = f"{protocol}:/{'/'.join(parts)}{mark}{query}"
-    if not (match := _URL.fullmatch(text)):
+    if not (match := URL.fullmatch(text)):
         return None
     protocol, slashes, place, query = match.groups()
     if secret_spans(f"{protocol}://{place}{query}") or "<secret" in text or "/../" in f"/{place}/":
