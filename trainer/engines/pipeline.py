@@ -1,19 +1,23 @@
 """Pipeline parallelism on torch.distributed.pipelining, also with data and tensor ranks."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import ExitStack
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.utils._pytree import tree_any
 
 from ...data.batch import Batch, MicroBatch, is_pair
 from ...general_util import UserError, compat, log, suggestion
 from ...general_util.distributed.world import fairscale_groups
+from ...general_util.seeding import keeping_generators
 from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, to_channels_last
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config import is_within
@@ -24,9 +28,12 @@ from .base import Engine
 from .collectives import GradientUse, sum_all
 from .inputs import EngineInputs
 from .losses import CountedLoss
-from .modules import count_work, has_parameters, is_container, recomputed
+from .modules import count_work, has_parameters, in_eval_mode, is_container, recomputed
 from .state import EngineState
+from .state_tree import Holders, StateSnapshot, dotted
 from .task_step import StepCall, run_on_example
+
+_CPU = torch.device("cpu")
 
 
 class PipelineState(EngineState):
@@ -70,28 +77,71 @@ def _receive(source: int, group: dist.ProcessGroup) -> Any:
 
 
 class _LayerTracer(fx.Tracer):
+    proxy_buffer_attributes = True  # Or what is computed from a buffer would be a constant.
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._has_trained = device, False
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return not is_container(m)
 
+    def create_arg(self, a: Any) -> Any:
+        if type(a) is Tensor:  # torch would add it to the model's attributes.
+            return self.create_node("call_function", lambda: a.to(self._device), (), {}, "constant")
+        return super().create_arg(a)
+
+    def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        if kind == "call_module" and self.root.training:
+            layer = self.root.get_submodule(target)
+            self._has_trained |= any(parameter.requires_grad for parameter in layer.parameters())
+        if self._has_trained and not torch.is_grad_enabled():
+            raise ValueError("it switches gradients off, for layers that `freeze` does not name")
+        return super().create_node(kind, target, *args, **kwargs)
+
+
+def _next_draws() -> tuple[float, ...]:
+    with keeping_generators():
+        return random.random(), np.random.rand(), float(torch.rand(()))
+
+
+@torch.enable_grad()
+def _graph_of(model: nn.Module, device: torch.device) -> fx.Graph:
+    """It raises if the code between the layers does anything that a graph would not repeat."""
+    holders, draws = Holders(model), _next_draws()
+    before = StateSnapshot(holders)
+    graph = _LayerTracer(device).trace(model)
+    after = StateSnapshot(holders)
+    if _next_draws() != draws:
+        raise ValueError("it draws random numbers")
+    if changed := before.differences(after):
+        for place in changed:
+            value = after.values[place].value if place in after.values else None
+            if not tree_any(lambda leaf: isinstance(leaf, fx.Proxy), value):
+                raise ValueError(f"it changes {dotted(*place)}")
+        # It may keep activations to look at, but the next pass must not use them.
+        if str(_LayerTracer(device).trace(model)) != str(graph):
+            raise ValueError(f"it keeps {dotted(*changed[0])} for its next pass")
+        before.restore()
+    return graph
+
 
 class Trace:
-    """The forward pass in one mode, as torch.fx records it with each layer as one call.
+    """The forward pass, as torch.fx records it with each layer as one call.
 
-    A stage can begin at any layer with parameters where a single tensor carries everything forward.
+    It holds for the model's present mode and attributes. A stage can begin at any layer with
+    parameters where a single tensor carries everything forward.
     """
 
-    def __init__(self, model: nn.Module, training: bool) -> None:
+    def __init__(self, model: nn.Module, device: torch.device = _CPU) -> None:
         try:
-            model.train(training)
-            graph = _LayerTracer().trace(model)
+            self._model, self._nodes = model, list(_graph_of(model, device).nodes)
         except Exception as error:
             raise UserError(
-                f"cannot follow the model's forward pass to cut it into stages: {error}\n"
-                "Make it a chain of layers, and move branches on tensor values into those layers."
+                f"cannot follow the model's forward pass to cut it into stages: {error}.\nMake it "
+                "a chain of layers, and move that and any branch on tensor values into those "
+                "layers. Or use engine=fsdp."
             ) from error
-        finally:
-            model.train()
-        self._nodes = list(graph.nodes)
         place = {node: index for index, node in enumerate(self._nodes)}
         self.cuts: dict[str, tuple[int, fx.Node]] = {}
         """By the layer that can begin a stage: its node's place, and the value that enters."""
@@ -113,14 +163,17 @@ class Trace:
         nodes = self._between(first, stop)
         return [str(node.target) for node in nodes if node.op in ("call_module", "get_attr")]
 
-    def stage(self, model: nn.Module, first: str | None, stop: str | None) -> nn.Module:
+    def stage(self, first: str | None, stop: str | None) -> Callable[[Tensor], Any]:
         graph = fx.Graph()
         copies = {self.cuts[first][1]: graph.placeholder("carried")} if first else {}
         for node in self._between(first, stop):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         if stop:
             graph.output(copies[self.cuts[stop][1]])
-        return fx.GraphModule(model, graph)
+        # Unlike a GraphModule, it reads the live model, and leaves no compiled code behind.
+        interpreter = fx.Interpreter(self._model, graph=graph)
+        interpreter.extra_traceback = False
+        return interpreter.run
 
 
 def choose_cuts(
@@ -194,15 +247,17 @@ class PipelineEngine(Engine):
                 "\nUse engine=fsdp or engine=deepspeed."
             )
         self._scorer = cast(OutputTask, self.task)
-        traces = [Trace(model, training) for training in (True, False)]
+        model.train()
+        with in_eval_mode(model):
+            evaluated = Trace(model)
+        traces = [Trace(model), evaluated]
         try:
             run = partial(run_on_example, self.task, whole, stored_types=inputs.stored_types)
             work = try_on_copy(model, lambda copy: count_work(partial(run, copy)), exact=False)
             cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
             spans = list(itertools.pairwise([None, *cuts, None]))
             # Examples of what enters each stage, and of what leaves the last.
-            carried = partial(_carried, traces[1], spans, example[0])
-            self._carried = try_on_copy(model, carried, exact=False)
+            self._carried = try_on_copy(model, partial(_carried, spans, example[0]), exact=False)
         except TrialFailed as error:
             raise UserError(f"cannot run the model on the CPU to cut it: {error}") from error
         log.info(f"The stages after the first begin at {', '.join(cuts)}.")
@@ -211,9 +266,9 @@ class PipelineEngine(Engine):
         self._split_and_recompute(inputs)
         self._keep_stage([[n for t in traces for n in t.names_between(*span)] for span in spans])
         self._step.to(self.device)
-        self._training_stage, self._evaluation_stage = (
-            trace.stage(model, *spans[index]).to(self.device) for trace in traces
-        )
+        self._span, self._stages = spans[index], dict[bool, Callable[[Tensor], Any]]()
+        """By the model's mode."""
+        self._outdated = {True, False}
         self._laid_out = to_channels_last if inputs.channels_last else lambda value: value
         self._is_first, self._is_last = index == 0, index == count - 1
         self._schedules: dict[tuple[int, int], Any] = {}
@@ -229,12 +284,43 @@ class PipelineEngine(Engine):
                         f"{name} is shared between two pipeline stages.\n"
                         "Choose engine.stages that keep its users together, or use engine=fsdp."
                     )
-        self._stage_keys = set()
+        self._stage_keys, self._emptied = set(), set()
+        self._names = set(names_by_stage[self.mesh.pipeline_rank])
         for name, tensor in tensors.items():
             if owners.get(id(tensor), 0) == self.mesh.pipeline_rank:
                 self._stage_keys.add(f"model/{name}")
             elif isinstance(tensor, Tensor):
                 tensor.requires_grad_(False).data = tensor.new_empty(0)
+                self._emptied.add(name)
+
+    def _trace_stage(self) -> None:
+        """Again after callbacks, and after a checkpoint is loaded: both change attributes."""
+        if (mode := self.model.training) not in self._outdated:
+            return
+        self._outdated.remove(mode)
+        trace = Trace(self.model, self.device)
+        has_cuts = trace.cuts.keys() >= set(filter(None, self._span))
+        new = set(trace.names_between(*self._span)) - self._names if has_cuts else set()
+        if not has_cuts or any(is_within(name, *new) for name in self._emptied):
+            raise UserError(
+                "the model has come to call other layers than those that it was cut into stages "
+                "by.\nMake that choice within one layer, or use engine=fsdp."
+            )
+        self._stages[mode] = trace.stage(*self._span)
+
+    def train_step(self, batch: Batch, lr_scale: float) -> list[Sums]:
+        self._trace_stage()
+        return super().train_step(batch, lr_scale)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with super().evaluating():
+            self._trace_stage()
+            yield
+
+    def running_callbacks(self, in_eval_mode: bool) -> Any:
+        self._outdated = {True, False}
+        return super().running_callbacks(in_eval_mode)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         self._batch, self._loss = batch, CountedLoss(self, batch)
@@ -269,7 +355,7 @@ class PipelineEngine(Engine):
     def _schedule(self, size: int, count: int) -> Any:
         if (size, count) not in self._schedules:
             index, stages = self.mesh.pipeline_rank, self.mesh.pipeline
-            module: Any = nn.ModuleList([self._training_stage])
+            module: Any = nn.ModuleList([self.model])
             module.forward = self._run_next
             stage = PipelineStage(
                 module,
@@ -293,13 +379,14 @@ class PipelineEngine(Engine):
 
     def _run_next(self, value: Tensor) -> Tensor:
         """Both schedules run the forward passes in order."""
-        part, stage, value = next(self._to_run), self._training_stage, self._laid_out(value)
+        part, value = next(self._to_run), self._laid_out(value)
+        stage = self._stages[self.model.training]
         with ExitStack() as stack:
             stack.enter_context(self.forward_state.micro_batch(part))
             self.seed(self._batch.step, part.span.number)
             with self.update.precision.autocast():
                 recompute = self.settings.trainer.activation_checkpointing
-                output = recomputed(stage, stage, value) if recompute else stage(value)
+                output = recomputed(stage, self.model, value) if recompute else stage(value)
             if self._is_last:  # The loss, which follows at once, belongs to this pass.
                 self._pass = stack.pop_all()
         return compat.pipeline_contiguous(in_full_precision(output))
@@ -321,7 +408,7 @@ class PipelineEngine(Engine):
             dist.recv(value, self.world.rank - self.mesh.tensor, group)
             value = self._laid_out(value)
         with self._step.in_stored_types():
-            output = in_full_precision(self._evaluation_stage(value))
+            output = in_full_precision(self._stages[self.model.training](value))
         if self._is_last:
             result = self._scorer.score_in_fp32(output, part.data)
             call.scores = read_scores(result, part.size, call.count)
@@ -330,9 +417,9 @@ class PipelineEngine(Engine):
         return None
 
 
-def _carried(trace: Trace, spans: list[Any], inputs: Tensor, model: nn.Module) -> list[Any]:
+def _carried(spans: list[Any], inputs: Tensor, model: nn.Module) -> list[Any]:
     model.eval()
-    values = [inputs]
+    trace, values = Trace(model), [inputs]
     for span in spans:
-        values.append(trace.stage(model, *span)(values[-1]))
+        values.append(trace.stage(*span)(values[-1]))
     return values
