@@ -46,6 +46,12 @@ def chain():
     return nn.Sequential(*first, instance, nn.Flatten(), nn.Linear(6, 6), nn.BatchNorm1d(6))
 
 
+class Decayed(anyrank.Task):
+    def step(self, model, batch):
+        penalty = sum(parameter.square().sum() for parameter in model.parameters())
+        return F.cross_entropy(model(batch[0]), batch[1]) + 0.05 * penalty
+
+
 class Penalised(anyrank.Task):
     """A second derivative, through whatever the model has."""
 

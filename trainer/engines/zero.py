@@ -5,7 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -409,6 +409,8 @@ class _Partitioning(deepspeed.zero.Init):
 
 
 class ZeroEngine(Engine):
+    _around_passes: Any = nullcontext()
+
     def _place(self, inputs: EngineInputs) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         # DeepSpeed would set these off in every collective.
@@ -468,6 +470,10 @@ class ZeroEngine(Engine):
         self.inference.release_parameters = self._engine.empty_partition_cache
         if precision in AUTOCAST_TYPES:
             self._step_wrappers.append(gather_in_half(self._step, zero, AUTOCAST_TYPES[precision]))
+        if not self._is_built_in:
+            # DeepSpeed gathers what code asks for by name, but not what `parameters()` gives it.
+            self._around_passes = refusing_placeholders(self.model)
+            self.watchers.append(lambda *_: self._around_passes)
         if self._order_check:
             announce_layers(zero, self._step.with_task(), names, self._order_check)
         if not self.settings.engine.offload:
@@ -475,6 +481,11 @@ class ZeroEngine(Engine):
             masters, weights = zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat
             for master, weight in zip(masters, weights, strict=True):
                 master.data = weight.data
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with super().evaluating(), self._around_passes:
+            yield
 
     @contextmanager
     def running_callbacks(self, in_eval_mode: bool) -> Iterator[None]:

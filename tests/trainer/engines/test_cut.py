@@ -252,6 +252,7 @@ REFUSED_ON_RANKS = {
     "functional": (["Functional", None, DEFAULT_CUT], "no mean over samples"),
     "following": (["Following", None, "engine=fsdp"], "changes the parameter target"),
     "following_zero3": (["Following", None, *ENGINES["zero3"]], "changes the parameter target"),
+    "l2_zero3": (["lab.Small", "Decayed", *ENGINES["zero3"]], r"uses the parameter 0\.w.*ZeRO 3"),
     "codebook": (["Quantised", None], "changes codebook"),
     "late_codebook": (
         [
