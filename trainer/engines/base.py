@@ -368,6 +368,17 @@ def _entered(wrappers: list[Wrapper], *arguments: Any) -> AbstractContextManager
         return stack.pop_all()
 
 
+def call_first(action: Callable[..., object], owner: Any, method: str) -> None:
+    """From now on, `action` gets the arguments of each call of a library's method before it."""
+    original = getattr(owner, method)
+
+    def both(*arguments: Any) -> Any:
+        action(*arguments)
+        return original(*arguments)
+
+    setattr(owner, method, both)
+
+
 def _is_built_in(model: nn.Module, settings: Settings) -> bool:
     """Whether the model and the task are anyrank's, with no code of the user's in them."""
     nodes = settings.model, settings.task

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...data.batch import Batch
-from ...general_util import UserError, compat
+from ...general_util import UserError
 from ...general_util.seeding import derive
 from ...general_util.tensors import is_sparse
 from ..config.checks import uses_cuda_graphs
@@ -60,10 +60,9 @@ class DdpEngine(Engine):
         self._by_phase: dict[str | None, _FixedBuckets] = {}
         if self.mesh.data == 1:
             return
-        # A sparse buffer cannot be sent, and each rank has built the same one.
+        # DDP would send them in each forward pass. Each rank has built the same sparse ones.
         buffers = dict(self._step.named_buffers(remove_duplicate=False))
-        sparse = [name for name, buffer in buffers.items() if is_sparse(buffer)]
-        _FixedBuckets._set_params_and_buffers_to_ignore_for_model(self._step, sparse)
+        _FixedBuckets._set_params_and_buffers_to_ignore_for_model(self._step, list(buffers))
         broadcast_all((b for b in buffers.values() if not is_sparse(b)), self.world.data_group)
         if inputs.channels_last or self.settings.phases:
             # It is about axes of length one, whose strides a layout or a penalty changes.
@@ -75,7 +74,6 @@ class DdpEngine(Engine):
                 self._by_phase[plan.phase] = _FixedBuckets(
                     self._step,
                     process_group=self.world.data_group,
-                    **compat.ddp_buffer_options(),
                     gradient_as_bucket_view=True,
                     # Naming the default drops DDP's small first bucket. On a CPU, sending that
                     # one early only takes the cores from the backward pass.

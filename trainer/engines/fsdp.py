@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ...general_util import UserError, compat
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from .base import Engine
+from .base import Engine, call_first
 from .collectives import GradientUse, shared_under_checkpointing
 from .guards import Watching
 from .inputs import EngineInputs
@@ -46,8 +46,7 @@ class InnerGradients:
                 group.post_backward = partial(self._after, group, group.post_backward)
                 group.reshard = partial(self._reshard, group, group.reshard)
         state = root._get_fsdp_state()
-        finish = state._root_post_backward_final_callback
-        state._root_post_backward_final_callback = partial(self._finish, finish)
+        call_first(self._gathered.clear, state, "_root_post_backward_final_callback")
         root.register_forward_pre_hook(self._begin_forward)
         root.register_forward_hook(self._end_forward, always_call=True)
 
@@ -76,14 +75,9 @@ class InnerGradients:
         if group not in self._gathered:
             method()
 
-    def _finish(self, method: Callable[[], None]) -> None:
-        self._gathered = []
-        method()
-
     def _free(self) -> None:
-        groups, self._gathered = self._gathered, []
-        for group in groups:
-            group.reshard()
+        while self._gathered:
+            self._gathered.pop().reshard()
 
     def release_parameters(self) -> None:
         """After passes that no backward pass has followed."""
@@ -118,7 +112,7 @@ class GatheredTypes:
         is_on = torch.is_autocast_enabled(self._device)
         self.of_pass = torch.get_autocast_dtype(self._device) if is_on else None
 
-    def choose(self, group: Any, unit: nn.Module) -> None:
+    def choose(self, group: Any, unit: nn.Module, *_: Any) -> None:
         """Before one of FSDP's groups of parameters is gathered for its unit's forward pass."""
         if isinstance(unit, TaskStep):  # FSDP's hook comes first, if the root has parameters.
             self._begin_pass()
@@ -214,27 +208,19 @@ class FsdpEngine(Engine):
         self._sharded: dict[str, Any] = {}
         for name, unit in self._units.items():
             if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
-                group.pre_forward = partial(self._before_forward, name, group, group.pre_forward)
+                call_first(partial(self._types.choose, group), group, "pre_forward")
+                for method in ("pre_forward", "pre_backward"):
+                    call_first(partial(self._announce, name), group, method)
                 held = {n: p for p in group.fsdp_params if (n := names.get(p.sharded_param))}
                 self._sharded |= held
-                group.post_backward = partial(self._reduce, name, group, group.post_backward, held)
-                group.pre_backward = partial(self._before_backward, name, group.pre_backward)
+                call_first(
+                    partial(self._before_reducing, name, group, held), group, "post_backward"
+                )
         inner = InnerGradients(self._step, self._units, self._announce)
         self.inference.release_parameters = inner.release_parameters
         return _FsdpState(self._step, self.updates, self.world)
 
-    def _before_forward(self, unit: str, group: Any, method: Callable[..., Any], *args: Any) -> Any:
-        self._announce(unit)
-        self._types.choose(group, args[0])
-        return method(*args)
-
-    def _before_backward(self, unit: str, method: Callable[..., Any], *args: Any) -> Any:
-        self._announce(unit)
-        return method(*args)
-
-    def _reduce(
-        self, unit: str, group: Any, method: Callable[[], None], trained: dict[str, Any], *_: Any
-    ) -> None:
+    def _before_reducing(self, unit: str, group: Any, trained: dict[str, Any], *_: Any) -> None:
         gathered = {name: held for name, held in trained.items() if _was_gathered(held)}
         for name in gathered.keys() - self.update.named.keys():
             gathered.pop(name).unsharded_param.grad = None  # The task may have set its flag.
@@ -248,9 +234,8 @@ class FsdpEngine(Engine):
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 held.unsharded_accumulated_grad, parameter.grad = gradient.to(dtype), None
             self._announce(f"for the gradients of {unit}")
-        method()
 
-    def _announce(self, name: str) -> None:
+    def _announce(self, name: str, *_: Any) -> None:
         if self._order_check:
             self._order_check.announce(name)
 

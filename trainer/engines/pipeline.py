@@ -39,8 +39,8 @@ _CPU = torch.device("cpu")
 class PipelineState(EngineState):
     """The stages each send their part to rank 0."""
 
-    stage_keys: set[str]
-    """The model's entries that this stage holds."""
+    of_others: set[str]
+    """The model's entries that other stages hold."""
     group: dist.ProcessGroup
     """All ranks on gloo, for these messages alone."""
 
@@ -48,7 +48,7 @@ class PipelineState(EngineState):
         return super()._whole(parameter, local) if local.numel() else local
 
     def export_weights(self) -> Iterator[Entry]:
-        return self._to_rank_0(e for e in super().export_weights() if e[0] in self.stage_keys)
+        return self._to_rank_0(e for e in super().export_weights() if e[0] not in self.of_others)
 
     def whole_weights(self) -> dict[str, Any]:
         return self.world.broadcast(super().whole_weights())
@@ -59,15 +59,15 @@ class PipelineState(EngineState):
         return self._to_rank_0(e for e in super().export_optimizer() if e[0].startswith(kinds))
 
     def _to_rank_0(self, entries: Iterator[Entry]) -> Iterator[Entry]:
-        group = self.group
+        mesh = self.world.mesh
         if self.world.rank == 0:
             yield from entries
-            for stage in range(1, self.world.mesh.pipeline):
-                yield from iter(partial(_receive, stage * self.world.mesh.tensor, group), None)
-        elif self.world.mesh.data_rank == 0:
+            for stage in range(1, mesh.pipeline):
+                yield from iter(partial(_receive, stage * mesh.tensor, self.group), None)
+        elif mesh.data_rank == 0:
             for entry in itertools.chain(entries, [None]):
-                if self.world.mesh.tensor_rank == 0:  # Its peers only help to gather.
-                    dist.send_object_list([map_tensors(cpu_copy, entry)], 0, group)
+                if mesh.tensor_rank == 0:  # Its peers only help to gather.
+                    dist.send_object_list([map_tensors(cpu_copy, entry)], 0, self.group)
 
 
 def _receive(source: int, group: dist.ProcessGroup) -> Any:
@@ -228,7 +228,7 @@ class PipelineEngine(Engine):
     def _wrap(self, trained: dict[str, nn.Parameter]) -> EngineState:
         self.gradient_use = GradientUse(trained, self.world)
         state = PipelineState(self._step, self.updates, self.world)
-        state.stage_keys = self._stage_keys
+        state.of_others = {f"model/{name}" for name in self._of_others}
         state.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
         compat.leave_uncounted(state.group)
         compat.leave_uncounted(fairscale_groups().get_pipeline_parallel_group())
@@ -271,7 +271,7 @@ class PipelineEngine(Engine):
         self._outdated = {True, False}
         self._laid_out = to_channels_last if inputs.channels_last else lambda value: value
         self._is_first, self._is_last = index == 0, index == count - 1
-        self._schedules: dict[tuple[int, int], Any] = {}
+        self._schedule = cache(self._make_schedule)
 
     def _keep_stage(self, names_by_stage: list[list[str]]) -> None:
         """Empty the tensors of the other stages. What no stage uses stays with the first."""
@@ -284,14 +284,12 @@ class PipelineEngine(Engine):
                         f"{name} is shared between two pipeline stages.\n"
                         "Choose engine.stages that keep its users together, or use engine=fsdp."
                     )
-        self._stage_keys, self._emptied = set(), set()
-        self._names = set(names_by_stage[self.mesh.pipeline_rank])
-        for name, tensor in tensors.items():
-            if owners.get(id(tensor), 0) == self.mesh.pipeline_rank:
-                self._stage_keys.add(f"model/{name}")
-            elif isinstance(tensor, Tensor):
+        index = self.mesh.pipeline_rank
+        self._names = set(names_by_stage[index])
+        self._of_others = {name for name, t in tensors.items() if owners.get(id(t), 0) != index}
+        for tensor in map(tensors.get, self._of_others):
+            if isinstance(tensor, Tensor):
                 tensor.requires_grad_(False).data = tensor.new_empty(0)
-                self._emptied.add(name)
 
     def _trace_stage(self) -> None:
         """Again after callbacks, and after a checkpoint is loaded: both change attributes."""
@@ -301,7 +299,7 @@ class PipelineEngine(Engine):
         trace = Trace(self.model, self.device)
         has_cuts = trace.cuts.keys() >= set(filter(None, self._span))
         new = set(trace.names_between(*self._span)) - self._names if has_cuts else set()
-        if not has_cuts or any(is_within(name, *new) for name in self._emptied):
+        if not has_cuts or any(is_within(name, *new) for name in self._of_others):
             raise UserError(
                 "the model has come to call other layers than those that it was cut into stages "
                 "by.\nMake that choice within one layer, or use engine=fsdp."
@@ -352,26 +350,22 @@ class PipelineEngine(Engine):
             )
         return inputs
 
-    def _schedule(self, size: int, count: int) -> Any:
-        if (size, count) not in self._schedules:
-            index, stages = self.mesh.pipeline_rank, self.mesh.pipeline
-            module: Any = nn.ModuleList([self.model])
-            module.forward = self._run_next
-            stage = PipelineStage(
-                module,
-                index,
-                stages,
-                self.device,
-                input_args=self._blank(index, size, "meta").requires_grad_(index > 0),
-                output_args=self._blank(index + 1, size, "meta").requires_grad_(),
-                group=fairscale_groups().get_pipeline_parallel_group(),
-            )
-            interleave = self.settings.engine.schedule == "1f1b" and count >= stages
-            interleave = interleave and compat.pipeline_can_interleave()
-            self._schedules[size, count] = (Schedule1F1B if interleave else ScheduleGPipe)(
-                stage, count, loss_fn=self._score_next, scale_grads=False
-            )
-        return self._schedules[size, count]
+    def _make_schedule(self, size: int, count: int) -> Any:
+        index, stages = self.mesh.pipeline_rank, self.mesh.pipeline
+        module: Any = nn.ModuleList([self.model])
+        module.forward = self._run_next
+        stage = PipelineStage(
+            module,
+            index,
+            stages,
+            self.device,
+            input_args=self._blank(index, size, "meta").requires_grad_(index > 0),
+            output_args=self._blank(index + 1, size, "meta").requires_grad_(),
+            group=fairscale_groups().get_pipeline_parallel_group(),
+        )
+        is_wanted = self.settings.engine.schedule == "1f1b" and count >= stages
+        kind = Schedule1F1B if is_wanted and compat.pipeline_can_interleave() else ScheduleGPipe
+        return kind(stage, count, loss_fn=self._score_next, scale_grads=False)
 
     def _blank(self, edge: int, size: int, device: Any) -> Tensor:
         example = self._carried[edge]

@@ -99,7 +99,7 @@ class Update:
             if is_split:  # Zero, or NaN if any shard overflowed: all must skip the same steps.
                 self.gradients()[0].add_(self._norm() * 0)
             scaler.unscale_(self.optimizer)
-        norm = self.clip() if self.watchers or self.plan.max_norm else None
+        norm = self.clip()
         start_late_momentum(self.optimizer, len(self.parameters))
         if scaler:
             scaler.step(self.optimizer)
@@ -127,14 +127,13 @@ class Update:
 
     def _norm(self) -> Tensor:
         """Of the whole model's gradient, whichever ranks hold its parts."""
-        world = self.world
-        counted = self.gradients()
+        world, counted = self.world, self.parameters
         if world.mesh.tensor_rank:  # The first peer counts those that are not split.
-            split = (p for p in self.parameters if split_dimension(p) is not None)
-            counted = [parameter.grad for parameter in split if parameter.grad is not None]
+            counted = [parameter for parameter in counted if split_dimension(parameter) is not None]
+        norm = nn.utils.get_total_norm([p.grad for p in counted if p.grad is not None])
         if world.mesh.data == world.size:
-            return nn.utils.get_total_norm(counted)
-        square = nn.utils.get_total_norm(counted).to(world.device).square()
+            return norm
+        square = norm.to(world.device).square()
         dist.all_reduce(square, group=fairscale_groups().get_model_parallel_group())
         dist.all_reduce(square, group=fairscale_groups().get_pipeline_parallel_group())
         return square.sqrt()

@@ -23,7 +23,7 @@ from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
 from ..optim.groups import start_late_momentum
 from ..runs.weights import Entry
 from . import tensor_parallel
-from .base import Engine, Wrapper
+from .base import Engine, Wrapper, call_first
 from .collectives import CollectiveOrderCheck, GradientUse, gathered, shared_under_checkpointing
 from .guards import refusing_placeholders, refusing_writes
 from .inputs import EngineInputs
@@ -78,12 +78,14 @@ class WatchedConfig(dict[str, Any]):
 
 def deepspeed_config(settings: Settings, precision: str) -> WatchedConfig:
     engine = settings.engine
-    zero: Node = {"stage": engine.zero_stage}
-    # The default buckets of 500 million values would outweigh most models' whole state.
-    zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 2**23)
-    if engine.zero_stage == 3:
-        zero |= {"stage3_prefetch_bucket_size": 2**23, "stage3_max_reuse_distance": 2**24}
-        zero |= {"sub_group_size": 2**24}
+    zero: Node = {
+        "stage": engine.zero_stage,
+        # The default buckets of 500 million values would outweigh most models' whole state.
+        **dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 2**23),
+        "stage3_prefetch_bucket_size": 2**23,
+        "stage3_max_reuse_distance": 2**24,
+        "sub_group_size": 2**24,
+    }
     if engine.offload:
         zero["offload_optimizer"] = {"device": "cpu"}
     if engine.offload and engine.zero_stage == 3:
@@ -189,19 +191,15 @@ def announce_layers(
 ) -> None:
     """Stage 3 gathers in each layer's call, and reduces each gradient as it arrives."""
     layers = {module: name for name, module in model.named_modules() if name}
-    coordinator = zero.parameter_offload.get_param_coordinator()
-    prologue, reduce = coordinator.trace_prologue, zero.reduce_ready_partitions_and_remove_grads
 
     def before_gathering(module: nn.Module) -> None:
         check.announce(layers.get(module, "the model"))
-        prologue(module)
 
     def before_reducing(parameter: Tensor) -> None:
         check.announce(f"for the gradient of {names[parameter]}")
-        reduce(parameter)
 
-    coordinator.trace_prologue = before_gathering
-    zero.reduce_ready_partitions_and_remove_grads = before_reducing
+    call_first(before_gathering, zero.parameter_offload.get_param_coordinator(), "trace_prologue")
+    call_first(before_reducing, zero, "reduce_ready_partitions_and_remove_grads")
 
 
 class Fragment(NamedTuple):
