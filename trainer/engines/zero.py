@@ -38,10 +38,6 @@ _LOST_WRITE = (
     "a callback changes the parameter {}, which ZeRO 3 would lose.\n"
     "Use engine.zero_stage=2 or engine=fsdp."
 )
-_REPORTING_KEYS = (
-    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
-    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor"),
-)
 
 
 class WatchedConfig(dict[str, Any]):
@@ -63,17 +59,14 @@ class WatchedConfig(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401 (this is get)
 
     def check_ignored_keys(self) -> None:
-        """Only a comment, or a misspelt key for reporting, is known to leave the result alone."""
+        """Only a comment is known to leave the result alone."""
         for key in sorted(self.keys() - self.asked):
-            meant = difflib.get_close_matches(key, sorted(self.asked), n=1)
-            advice = f"Did you mean {meant[0]}?" if meant else "Remove it."
-            is_comment = not key[:1].isalpha() or "comment" in key.lower()
-            if not is_comment and not (meant and meant[0] in _REPORTING_KEYS):
+            if key[:1].isalpha() and "comment" not in key.lower():
+                meant = difflib.get_close_matches(key, sorted(self.asked), n=1)
                 raise UserError(
                     f"DeepSpeed ignores the setting {key}, so the run would not do what it says.\n"
-                    + advice
+                    + (f"Did you mean {meant[0]}?" if meant else "Remove it.")
                 )
-            log.warning(f"DeepSpeed ignores the setting {key}. {advice}")
 
 
 def deepspeed_config(settings: Settings, precision: str) -> WatchedConfig:

@@ -79,14 +79,12 @@ def test_zero_3_offloads_recomputes_and_takes_a_users_json_without_a_compiler(
     spawn, tmp_path, reference
 ):
     extra = {"train_batch_size": "auto", "zero_optimization": {"reduce_bucket_size": 100}}
-    extra |= {"steps_per_print": 1000, "wall_clock_breakdwn": True}
+    extra |= {"steps_per_print": 1000, "_comment": "for two ranks"}
     (tmp_path / "ds.json").write_text(json.dumps(extra))
     engine = ["engine.zero_stage=3", "engine.offload=true", "engine.config_file=ds.json"]
     options = ["dist=deepspeed", "dist.nproc=2", "trainer.activation_checkpointing=true", PROBE]
     no_compiler = {"CC": "/none", "CXX": "/none", "TORCH_EXTENSIONS_DIR": tmp_path / "built"}
-    output = spawn(*TRAIN, *SMOOTH, *engine, *options, "run_dir=run", **no_compiler).finish()
-    assert output.count("DeepSpeed ignores") == 1
-    assert "wall_clock_breakdwn. Did you mean wall_clock_breakdown?" in output
+    spawn(*TRAIN, *SMOOTH, *engine, *options, "run_dir=run", **no_compiler).finish()
     assert_agree(tmp_path / "run", reference(), world_size=2, engine="deepspeed")
     assert not (tmp_path / "built").exists()
     expected = {"recomputed": True, "offloaded": ["optimizer", "param"]}

@@ -81,7 +81,7 @@ def test_stage_and_offload_are_adopted_unless_the_command_line_sets_them(using, 
     [
         ("gradient_cliping", "Did you mean gradient_clipping"),
         ("max_norm", "Remove it"),
-        ("wall_clock_breakdwn", None),
+        ("wall_clock_breakdwn", "Did you mean wall_clock_breakdown"),
         ("_comment", None),
     ],
 )
