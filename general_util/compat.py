@@ -14,7 +14,6 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore, distributed_c10d
-from torch.nn.parallel import DistributedDataParallel
 
 from .patches import patched, until_run_ends
 
@@ -25,16 +24,6 @@ not_compiled: Any = torch._disable_dynamo
 
 def _takes(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in inspect.signature(function).parameters
-
-
-def ddp_buffer_options() -> dict[str, Any]:
-    """The keywords that stop DDP from syncing buffers in each forward pass.
-
-    Before torch 2.13 they also stop it from doing so at the start, so the caller must.
-    """
-    if _takes(DistributedDataParallel.__init__, "forward_sync_buffers"):
-        return {"forward_sync_buffers": False}
-    return {"broadcast_buffers": False}
 
 
 def pipeline_step_options() -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ...data.batch import Batch, MicroBatch
@@ -35,10 +36,17 @@ class CountedLoss:
             part.span.number: 0 if part.span.is_filler else count_of(engine.task, part)
             for part in batch.parts
         }
-        self._total: float = batch.size
-        if not engine.task.counts_samples:  # An exact sum is the same on any number of ranks.
-            by_rank = engine.world.gather(list(self.counts.values()) if engine.reports else [])
-            self._total = math.fsum(itertools.chain(*by_rank))
+        self._total = batch.size if engine.task.counts_samples else self._global_count(engine.world)
+
+    def _global_count(self, world: World) -> float:
+        if world.mesh.data == 1:
+            return math.fsum(self.counts.values())
+        # A slot for each micro-batch keeps the sum's rounding the same on any number of ranks.
+        slots = torch.zeros(len(self.counts) * world.mesh.data, dtype=torch.float64)
+        if self._engine.reports:
+            slots[list(self.counts)] = torch.tensor(list(self.counts.values()), dtype=torch.float64)
+        dist.all_reduce(slots, group=world.control)
+        return math.fsum(slots.tolist())
 
     def weight_of(self, part: MicroBatch, scores: Scores) -> float:
         """What to multiply the micro-batch's loss by. This also notes its sums."""
@@ -119,7 +127,9 @@ def join_rows(
     """All ranks' rows in batch order, and where each micro-batch's lie among them."""
     local = [(0 if part.span.is_filler else part.size) for part in parts]
     shapes = [{name: (v.shape[1:], v.dtype) for name, v in of_part.items()} for of_part in rows]
-    everyone = world.gather((local, shapes))[:: world.mesh.tensor]
+    everyone: list[Any] = [(local, shapes)] * world.mesh.data
+    if world.mesh.data > 1:
+        everyone = world.gather((local, shapes))[:: world.mesh.tensor]
     if any(other != shapes[0] for _, of_rank in everyone for other in of_rank):
         raise UserError(
             "the task's step gives rows of different shapes in different micro-batches, so combine "

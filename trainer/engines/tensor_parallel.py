@@ -111,9 +111,10 @@ def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module
     plain: Any = model.get_submodule(name)
     size = plain.weight.shape[dimension]
     if size % ranks:
+        fitting = [str(count) for count in range(1, 65) if size % count == 0]
         raise UserError(
             f"dist.tensor_parallel={ranks} does not divide the {size} "
-            f"{('outputs', 'inputs')[dimension]} of {name}.\nUse a number that does."
+            f"{('outputs', 'inputs')[dimension]} of {name}.\nUse one of {', '.join(fitting)}."
         )
     if sum(p is plain.weight for _, p in model.named_parameters(remove_duplicate=False)) > 1:
         raise UserError(f"{name} shares its weight with another layer.\nTake it off tensor_plan.")

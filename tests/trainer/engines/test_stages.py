@@ -57,6 +57,13 @@ def test_what_a_stage_would_not_repeat_is_refused(habit, message):
         Trace(staged.Habitual(habit))
 
 
+def test_a_hook_that_no_stage_would_call_is_refused():
+    model = Net()
+    model.register_forward_hook(lambda _model, _inputs, output: output * 2)
+    with pytest.raises(UserError, match="the model itself has a hook"):
+        Trace(model)
+
+
 def test_a_frozen_layer_may_run_without_gradients_and_tracing_leaves_no_trace():
     model, inputs = staged.Habitual("stops"), torch.randn(2, 5)
     model.first.requires_grad_(False)
