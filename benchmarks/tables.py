@@ -73,7 +73,7 @@ def steps(path: str) -> dict[str, float]:
 def _train(path: str, count: int) -> list[tuple[float, float]]:
     """The clocks after each step. A callback of one's own would slow the steps."""
     import anyrank
-    from anyrank.trainer.loop.observers import Display
+    from anyrank.trainer.loop.metrics_log import Display
 
     times, show = [], Display.after_step
 

@@ -143,13 +143,11 @@ class Wandb(Tracker):
             raise ValueError(f"mode must be online, offline or disabled, not {mode!r}")
         # W&B's client refuses these only when it connects, and the run would go on unlogged.
         if not isinstance(tags, list | None) or any(not 0 < len(str(t)) <= 64 for t in tags or ()):
-            raise ValueError(
-                f"tags must be a list, such as [a,b], each of 1 to 64 characters, not {tags!r}"
-            )
+            raise ValueError(f"tags must be a list of texts of 1 to 64 characters, not {tags!r}")
         project = str(project or os.environ.get("WANDB_PROJECT") or "anyrank")
         if len(project) > 128 or set(project) & set("/\\#?%:"):
             raise ValueError(
-                f"project may have 128 characters, and none of /\\#?%:, so it cannot be {project!r}"
+                f"project may have 128 characters, none of /\\#?%:, unlike {project!r}"
             )
         name = (os.environ.get("WANDB_NAME") or Path(run_dir).name) if name is None else name
         texts = {"project": project, "entity": entity, "name": name, "group": group, "mode": mode}

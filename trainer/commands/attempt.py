@@ -23,18 +23,17 @@ from ..config.targets import keys_bound_to_process
 from ..launch.mirror import Mirror
 from ..loop.build_model import describe_filled_in
 from ..loop.callbacks import Callback, Hooks, LiveRun
-from ..loop.evaluation import UnknownMetric
 from ..loop.head_only import FixedBodyCheck
 from ..loop.loop import Consensus, run_loop
-from ..loop.metrics_log import MetricsLog, result_lines
-from ..loop.observers import Display, Loggers, Plots, format_metrics
+from ..loop.metrics_log import Display, MetricsLog, format_metrics, result_lines
+from ..loop.observers import Loggers, Plots
 from ..loop.parts import TrainingParts
 from ..loop.profiling import profiling, until_data_is_slow
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
-from ..runs import Length, Record, frozen, resuming
-from ..runs.progress import asked_by, step_of_rung
+from ..runs import Record, frozen, resuming
+from ..runs.progress import asked_by
 from ..runs.run_folder import resume_command
 from ..runs.stopping import Reason, StopRequests
 from ..runs.weights import write_final_weights
@@ -103,9 +102,8 @@ class Attempt:
             log.info(resuming.describe_complete(earlier))
             return 0
         if earlier:
-            files.job = replace(
-                self.job, config=resuming.continued_config(self.job.config, earlier)
-            )
+            config = resuming.continued_config(self.job.config, earlier)
+            files.job = replace(self.job, config=config)
         with torch_switches(self.job.settings.trainer, world), ExitStack() as self._training:
             checkpoint = world.from_rank_0(files.starting_checkpoint)
             self._parts = TrainingParts(self.job, world, stored, checkpoint)
@@ -143,38 +141,24 @@ class Attempt:
 
     def _train(self, stored: Record) -> int:
         job, files, parts = self.job, self.files, self._parts
-        engine, progress, trainer = parts.engine, parts.progress, job.settings.trainer
-        # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
-        pause_at = step_of_rung(parts.length.total_steps, job.rung) if job.rung else job.pause_at
-        length = replace(parts.length, pause_at=pause_at)
-        lines = MetricsLog(
-            engine, progress, length, parts.objective, self._write_line, parts.feed.counts_after
-        )
-        run = LiveRun(
-            job, engine, progress, length, parts.datasets, files.write_line, files.write_picture
-        )
-        built_in = self._built_in_callbacks(length, lines)
-        if parts.callbacks and hasattr(engine.model, "_head_on_features"):
-            built_in["body"] = FixedBodyCheck(run)
-        hooks = Hooks(run, parts.callbacks, built_in)
+        progress, length, trainer = parts.progress, parts.length, job.settings.trainer
+        lines = MetricsLog(parts, self._write_line)
+        writers = files.write_line, files.write_picture
+        run = LiveRun(job, parts.engine, progress, length, parts.datasets, *writers)
+        hooks = Hooks(run, parts.callbacks, self._built_in_callbacks(run, lines))
         hooks.register(parts.callback_states)
-        checkpoints = Checkpoints(files, parts, lines, length)
-        seconds_left = stored.seconds_left(trainer.max_minutes if pause_at is None else None)
+        checkpoints = Checkpoints(files, parts, lines)
+        seconds_left = stored.seconds_left(trainer.max_minutes if length.pause_at is None else None)
         consensus = Consensus(self._world, self._requests, checkpoints.is_overdue, seconds_left)
         hooks.call("on_start")
-        engine.saved.check()
+        parts.engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
         timed: Any = itertools.chain(until_data_is_slow(batches, parts.feed.samples), batches)
         if trainer.profile and self._world.rank == 0:
             timed = self._training.enter_context(profiling(timed, parts, checkpoints, job.folder))
         with closing(batches), handling_failures(files, parts), checkpoints:
-            try:
-                controls = length, lines, checkpoints, consensus, hooks
-                finished = run_loop(engine, timed, parts.evaluator, parts.schedule, *controls)
-            except UnknownMetric:
-                checkpoints.save(progress)  # The run can go on from here with the right name.
-                raise
-            is_at_rung = job.rung and not parts.length.is_over(progress)
+            finished = run_loop(parts, timed, lines, checkpoints, consensus, hooks)
+            is_at_rung = job.rung and not replace(length, pause_at=None).is_over(progress)
             if finished and is_at_rung:
                 finished = self._evaluate_at_rung(batches, consensus)
         if finished and not (is_at_rung or job.is_rebuilding):
@@ -186,13 +170,16 @@ class Attempt:
         log.info(f"Interrupted by {consensus.reason}, and saved at step {progress.step}.")
         return INTERRUPTED
 
-    def _built_in_callbacks(self, length: Length, lines: MetricsLog) -> dict[str, Callback]:
-        callbacks: dict[str, Callback] = {"display": Display(length, lines, self._training)}
-        if self._parts.plateau:
-            callbacks["plateau"] = self._parts.plateau
-        if self.job.settings.trainer.plot and self._world.rank == 0:
-            callbacks["plots"] = Plots()
-        return callbacks
+    def _built_in_callbacks(self, run: LiveRun, lines: MetricsLog) -> dict[str, Callback]:
+        job, parts = self.job, self._parts
+        built_in: dict[str, Callback] = {"display": Display(parts, lines, self._training)}
+        if parts.plateau:
+            built_in["plateau"] = parts.plateau
+        if job.settings.trainer.plot and self._world.rank == 0:
+            built_in["plots"] = Plots()
+        if parts.callbacks and hasattr(run.model, "_head_on_features"):
+            built_in["body"] = FixedBodyCheck(run)
+        return built_in
 
     def _evaluate_at_rung(self, batches: Iterator[Any], consensus: Consensus) -> bool:
         """For successive halving. False if the run was told to stop first.

@@ -39,7 +39,10 @@ def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
         is_first_step, precision = parts.progress.step == 0, parts.choices.precision
         if precision in AUTOCAST_TYPES and _may_come_from_half_precision(error):
             if is_first_step and files.job.settings.trainer.precision == "auto":
-                raise _restart_in_fp32(error, precision) from error
+                cause = f"the first step fails in {precision} ({str(error).splitlines()[0]})"
+                notice = f"trainer.precision=auto starts again in fp32, since {cause}."
+                message = f"{cause}.\nSet trainer.precision=fp32."
+                raise Restart(message, notice, {"precision": "fp32"}) from error
             error.add_note(f"This run is in {precision}. Try trainer.precision=fp32.")
         if parts.filled_in and is_first_step and not isinstance(error, RunError):
             error.add_note(describe_filled_in(parts.filled_in))
@@ -50,15 +53,6 @@ def _may_come_from_half_precision(error: Exception) -> bool:
     """A model that has only ever run in fp32 may mix types, or call what autocast refuses."""
     names_it = re.search("float16|half|autocast", str(error), re.IGNORECASE)
     return bool(names_it) and isinstance(error, RuntimeError | TypeError)
-
-
-def _restart_in_fp32(error: Exception, precision: str) -> Restart:
-    cause = f"the first step fails in {precision} ({str(error).splitlines()[0]})"
-    return Restart(
-        f"{cause}.\nSet trainer.precision=fp32.",
-        f"trainer.precision=auto starts again in fp32, since {cause}.",
-        {"precision": "fp32"},
-    )
 
 
 def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> RunError:
@@ -76,10 +70,8 @@ def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> 
     for applies, what_to_do in obstacles:
         if applies:
             return error.with_advice(what_to_do)
-    how = f"from its last checkpoint with micro-batches of {half}, and the same batch"
-    return Restart(
-        f"{error}\n{advice}", f"{error} It goes on {how}.", {"max_micro_batch_size": half}
-    )
+    notice = f"{error} It goes on from its last checkpoint, with the batch in parts of {half}."
+    return Restart(f"{error}\n{advice}", notice, {"max_micro_batch_size": half})
 
 
 def _after_divergence(job: Job, step: int) -> str:

@@ -117,9 +117,7 @@ class LiveRun:
         """
         average: Any = self._engine.average
         if which is not None and not (which == "ema" and average):
-            raise UserError(
-                'run.weights takes nothing, or "ema" if trainer.ema is set, as to 0.999.'
-            )
+            raise UserError('run.weights takes nothing, or "ema" if trainer.ema is set.')
         with average.swapped_in() if which else nullcontext():
             return self._engine.state.whole_weights()
 
@@ -136,8 +134,7 @@ class LiveRun:
     def log_image(self, name: str, image: Any) -> None:
         """Write rank 0's picture to images/NAME/step-N.png, and to the loggers.
 
-        It takes a PIL image, or a tensor or array whose floats run from 0 to 1. A batch becomes a
-        grid.
+        It takes a PIL image, or a tensor or array with floats from 0 to 1. A batch becomes a grid.
         """
         check_name(name)
         if self.rank == 0:
@@ -177,24 +174,23 @@ class Hooks:
     ) -> None:
         self.run, self.users, self.built_in = run, users, built_in
         self._is_stopping = False
-        # A hook that no callback defines costs nothing, and no rank waits for another in it.
-        self._of_users, self._of_built_in = _methods_by_hook(users), _methods_by_hook(built_in)
+        # A hook that no user's callback defines costs nothing, and no rank waits for another in it.
+        self._used = {hook for hook in _HOOKS if any(defines(c, hook) for c in users.values())}
 
     def call(self, hook: str, *arguments: Any) -> None:
-        run = self.run
-        if self._of_users[hook]:
+        if hook in self._used:
             self._call_users(hook, arguments)
-        run._progress.stop_requested |= self._is_stopping and run._progress.step > 0
-        for method in self._of_built_in[hook]:
-            method(run, *arguments)
+        self.run._progress.stop_requested |= self._is_stopping and self.run.step > 0
+        for callback in self.built_in.values():
+            getattr(callback, hook)(self.run, *arguments)
 
     def _call_users(self, hook: str, arguments: tuple[Any, ...]) -> None:
         run, engine = self.run, self.run._engine
         key = derive(engine.settings.seed, Stream.MODEL, _CALLBACK_DRAWS, run.step)
         engine.world.accelerator.seed_everything(derive(key, _HOOKS.index(hook)))
         with engine.running_callbacks(in_eval_mode=hook in ("after_evaluation", "on_end")):
-            for method in self._of_users[hook]:
-                method(run, *map(copy.deepcopy, arguments))
+            for callback in self.users.values():
+                getattr(callback, hook)(run, *map(copy.deepcopy, arguments))
         wishes = torch.tensor(int(run._wants_to_stop))
         if run.world_size > 1:
             dist.all_reduce(wishes, group=engine.world.control)
@@ -216,7 +212,3 @@ class Hooks:
 def defines(callback: Callback, name: str) -> bool:
     """Whether it has a method of its own, and not that of `Callback`."""
     return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
-
-
-def _methods_by_hook(callbacks: dict[str, Callback]) -> dict[str, list[Callable[..., None]]]:
-    return {h: [getattr(c, h) for c in callbacks.values() if defines(c, h)] for h in _HOOKS}

@@ -96,9 +96,7 @@ def _as_taken_by(metric: Any, inputs: Any) -> Sequence[Any]:
     are_tensors = len(inputs) == 2 and all(isinstance(value, Tensor) for value in inputs)
     if are_tensors and inputs[0].shape == (*inputs[1].shape, 2) and isinstance(metric, nn.Module):
         kinds = {kind for module in metric.modules() for kind in type(module).__mro__}
-        if any(
-            re.match(r"torchmetrics\..*\.Binary", f"{k.__module__}.{k.__name__}") for k in kinds
-        ):
+        if any(re.search(r"'torchmetrics\..*\.Binary", repr(kind)) for kind in kinds):
             return inputs[0][..., 1], inputs[1]
     return inputs
 
@@ -280,10 +278,8 @@ class Objective:
                 "test set choose with optimized_metric=test/loss."
             )
         if logged_names and not directions:
-            keys = itertools.product(
-                splits, [*logged_names, *built_in], {False, bool(settings.trainer.ema)}
-            )
-            self._require([held_out_key(*key) for key in keys])
+            names, versions = [*logged_names, *built_in], {False, bool(settings.trainer.ema)}
+            self._require([held_out_key(*k) for k in itertools.product(splits, names, versions)])
         if asked:  # Better refused now than after the first epoch.
             self.mode_for(asked)
 
@@ -329,10 +325,8 @@ class Objective:
         return {"optimized_metric": str(self.metric), "optimized_mode": str(self.mode)}
 
     def _is_built_in(self, metric: str) -> bool:
-        return (
-            metric.rpartition("/")[0] in self._splits
-            and MetricKey.parse(metric).last_name in self._built_in
-        )
+        split = metric.rpartition("/")[0]
+        return split in self._splits and MetricKey.parse(metric).last_name in self._built_in
 
     def brief(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """For a line of progress, which has no room for the built-in metrics."""

@@ -9,13 +9,11 @@ import torch.distributed as dist
 
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
-from ..engines.base import Engine
-from ..runs import Length
 from ..runs.stopping import Reason, StopRequests
 from .callbacks import Hooks
-from .evaluation import Evaluator
+from .evaluation import UnknownMetric
 from .metrics_log import MetricsLog
-from .optimization import Schedule
+from .parts import TrainingParts
 from .saving import Checkpoints
 
 _INTERVAL_S = 0.25
@@ -29,15 +27,11 @@ class Consensus:
     """
 
     def __init__(
-        self,
-        world: World,
-        requests: StopRequests,
-        is_overdue: Callable[[], bool],
-        seconds_left: float = math.inf,
+        self, world: World, stops: StopRequests, is_overdue: Callable[[], bool], seconds_left: float
     ) -> None:
         """`seconds_left` are those of trainer.max_minutes, by the clock of rank 0."""
         self.reason, self.save_is_overdue, self.time_is_up = Reason.NONE, False, False
-        self._world, self._requests, self._is_overdue = world, requests, is_overdue
+        self._world, self._stops, self._is_overdue = world, stops, is_overdue
         self._stride = self._countdown = 1
         self._voted_at = time.monotonic()
         self._deadline = self._voted_at + seconds_left if world.rank == 0 else math.inf
@@ -59,7 +53,7 @@ class Consensus:
 
     def _vote(self, *others: int) -> list[int]:
         """On stopping, and on `others`, of which it returns the highest of any rank."""
-        ballot = [self._requests.poll(), time.monotonic() >= self._deadline, *others]
+        ballot = [self._stops.poll(), time.monotonic() >= self._deadline, *others]
         if self._world.size > 1:
             dist.all_reduce(votes := torch.tensor(ballot), dist.ReduceOp.MAX, self._world.control)
             ballot = votes.tolist()
@@ -68,44 +62,45 @@ class Consensus:
 
 
 def run_loop(
-    engine: Engine,
+    parts: TrainingParts,
     batches: Iterator[Batch],
-    evaluator: Evaluator,
-    schedule: Schedule,
-    length: Length,
     metrics_log: MetricsLog,
     checkpoints: Checkpoints,
     consensus: Consensus,
     hooks: Hooks,
 ) -> bool:
-    """Train from the log's progress on. Ends with a checkpoint; True if the run is finished."""
-    progress = metrics_log.progress
+    """Train from the parts' progress on. Ends with a checkpoint; True if the run is finished."""
+    engine, progress, length = parts.engine, parts.progress, parts.length
 
     def evaluate() -> bool:
         """False if the run was told to stop first."""
-        metrics = evaluator.run(consensus.should_stop)
-        if metrics is not None:
+        if (metrics := parts.evaluator.run(consensus.should_stop)) is None:
+            return False
+        try:
             metrics_log.evaluated(metrics)
-            hooks.call("after_evaluation", metrics)
-        return metrics is not None
+        except UnknownMetric:
+            checkpoints.save()  # The run can go on from here with the right name.
+            raise
+        hooks.call("after_evaluation", metrics)
+        return True
 
     consensus.should_stop()
     while not consensus.reason:
         # Evaluation comes first: a run that was stopped during one repeats it on resuming.
         if length.owes_evaluation(progress) and evaluate() and not length.is_over(progress):
-            checkpoints.after_evaluation(progress)
+            checkpoints.after_evaluation()
         if consensus.reason or length.is_over(progress) or (consensus.time_is_up and progress.step):
             break
-        if consensus.save_is_overdue or checkpoints.is_due_at(progress.step):
-            checkpoints.save(progress)
+        if consensus.save_is_overdue or checkpoints.is_due():
+            checkpoints.save()
 
         batch = next(batches)
-        lr_scale = schedule(batch.step)
+        lr_scale = parts.schedule(batch.step)
         sums = engine.train_step(batch, lr_scale)
         metrics_log.trained(batch, sums, engine.base_rate * lr_scale)
         hooks.call("after_step")
         consensus.after_step()
-    checkpoints.save(progress)
+    checkpoints.save()
     if not consensus.reason and not length.is_over(progress):
         # The clock chose this step. Its evaluation follows the last checkpoint, so that a run
         # which goes on from there knows nothing of it: not its best, its patience or its callbacks.

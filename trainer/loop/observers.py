@@ -1,14 +1,12 @@
 """What watches a run without taking part in its steps.
 
-First come the metrics, callbacks and loggers that the config names, and then anyrank's callbacks:
-the display of progress, curves.png, and the trace that `anyrank verify` compares.
+The metrics, callbacks and loggers that the config names, curves.png, and `anyrank verify`'s trace.
 """
 
 import inspect
 import json
 import math
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -20,10 +18,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...data.batch import is_pair
-from ...general_util import UserError, in_notebook, log
+from ...general_util import UserError, log
 from ...general_util.accelerator import CPU
 from ...general_util.distributed.world import World
-from ...general_util.logger import FILE_ONLY, speed
 from ...general_util.tensors import digest, tensors_in
 from ..config import Job, Node, Settings, build
 from ..engines.cut_check import FixedDraws
@@ -31,12 +28,10 @@ from ..engines.modules import switch_off_dropout
 from ..engines.task_step import StepCall
 from ..reports import plots
 from ..reports.history import read_curves
-from ..runs import Length, MetricKey
 from ..runs.weights import save_tensors
 from ..tasks.task import TaskRunner
 from .callbacks import Callback, LiveRun, defines
 from .evaluation import SplitMetrics
-from .metrics_log import MetricsLog, shown_value
 
 _BUILT_IN_LOGGERS = ("tensorboard", "wandb", "mlflow")
 
@@ -46,9 +41,7 @@ def _named_nodes(group: Node | None, key: str) -> dict[str, Node]:
     nodes = {name: node for name, node in (group or {}).items() if node is not None}
     for name, node in nodes.items():
         if not isinstance(node, dict) or "_target_" not in node:
-            raise UserError(
-                f"{key}.{name} names no class.\nWrite +{key}.NAME._target_=module.Class"
-            )
+            raise UserError(f"{key}.{name} names no class.\nWrite +{key}.NAME._target_=mine.Class")
     return nodes
 
 
@@ -59,9 +52,7 @@ def build_metrics(settings: Settings, task: TaskRunner, world: World) -> SplitMe
             raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
         metrics[name] = metric = build(node, f"metrics.{name}")
         if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
-            raise UserError(
-                f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
-            )
+            raise UserError(f"metrics.{name} lacks update, compute or reset.\nUse torchmetrics.")
     task.feeds_metrics |= bool(metrics)
     return SplitMetrics(metrics, world)
 
@@ -72,13 +63,9 @@ def build_callbacks(settings: Settings) -> dict[str, Callback]:
         CPU.seed_everything(settings.seed)
         callbacks[name] = callback = build(node, f"callbacks.{name}")
         if not isinstance(callback, Callback):
-            raise UserError(
-                f"callbacks.{name} is no anyrank.Callback.\nMake it a subclass of that."
-            )
+            raise UserError(f"callbacks.{name} is no anyrank.Callback.\nMake it a subclass.")
         if defines(callback, "state_dict") != defines(callback, "load_state_dict"):
-            raise UserError(
-                f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
-            )
+            raise UserError(f"callbacks.{name} needs both state_dict and load_state_dict, or none.")
         if hook := _uncalled_hook(callback):
             raise UserError(
                 f"callbacks.{name} has {hook}, which is never called.\nName it on_start, "
@@ -90,13 +77,11 @@ def build_callbacks(settings: Settings) -> dict[str, Callback]:
 def _uncalled_hook(callback: Callback) -> str | None:
     """A method with a name such as Lightning's on_epoch_end, which the class itself never uses."""
     kinds = [kind for kind in type(callback).__mro__ if issubclass(kind, Callback)]
-    members = [item for kind in kinds for item in vars(kind).items()]
-    methods = [(name, inspect.unwrap(item)) for name, item in members if inspect.isfunction(item)]
-    codes, used = [method.__code__ for _, method in methods], set[Any]()
-    while codes:
-        code = codes.pop()
-        used.update(code.co_names, code.co_consts)
+    methods = [pair for k in kinds for pair in vars(k).items() if inspect.isfunction(pair[1])]
+    codes = [inspect.unwrap(method).__code__ for _, method in methods]
+    for code in codes:  # The list grows by the functions and comprehensions within.
         codes += filter(inspect.iscode, code.co_consts)
+    used = {name for code in codes for name in (*code.co_names, *code.co_consts)}
     hooks = (name for name, _ in methods if name.startswith(("on_", "after_", "before_")))
     return next((name for name in hooks if not hasattr(Callback, name) and name not in used), None)
 
@@ -143,73 +128,6 @@ def _logger_nodes(section: Node) -> dict[str, Node]:
         advice = f"Write logger.{next(iter(nodes))}.{stray[0]}" if nodes else "Set logger._target_"
         raise UserError(f"logger.{stray[0]} belongs to no logger.\n{advice}, or leave it out.")
     return keyed
-
-
-def format_metrics(metrics: Mapping[str, float]) -> str:
-    def shown(name: str, value: float) -> str:
-        if name in ("samples_per_s", "tokens_per_s"):
-            return f"{speed(value)} {name.removesuffix('_per_s')}/s"
-        return f"{name} {shown_value(name, value)}"
-
-    return "  ".join(
-        shown(*item) for item in metrics.items() if not MetricKey.parse(item[0]).is_count
-    )
-
-
-class _NotebookLine:
-    """A file for tqdm: one output of the cell, which each write replaces."""
-
-    encoding = "utf-8"
-
-    def __init__(self) -> None:
-        from IPython.display import display
-
-        self._output = display({"text/plain": ""}, raw=True, display_id=True)
-
-    def write(self, text: str) -> None:
-        if text.strip():
-            self._output.update({"text/plain": text.strip()}, raw=True)
-
-
-class Display(Callback):
-    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
-
-    def __init__(self, length: Length, metrics_log: MetricsLog, cleanup: ExitStack) -> None:
-        self._length, self._metrics_log, self._cleanup = length, metrics_log, cleanup
-        self._bar: Any = None
-        self._latest: dict[str, float] = {}
-
-    def on_start(self, run: LiveRun) -> None:
-        if run.rank == 0 and (in_notebook() or sys.stdout.isatty()):
-            from tqdm import tqdm
-
-            file: Any = _NotebookLine() if in_notebook() else sys.stdout
-            self._bar = tqdm(
-                total=self._length.pause_at or self._length.total_steps,
-                initial=run.step,
-                file=file,
-                dynamic_ncols=not in_notebook(),
-                bar_format="{percentage:3.0f}%|{bar:20}| {remaining} left{postfix}",
-            )
-            self._cleanup.callback(self._bar.close)
-
-    def after_step(self, run: LiveRun) -> None:
-        if line := self._metrics_log.training_line:
-            self._show(run, line, in_bar=True)
-        if self._bar:
-            self._bar.update()
-
-    def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
-        if metrics:  # A notebook has no scrollback to spare.
-            self._show(run, self._metrics_log.objective.brief(metrics), in_bar=in_notebook())
-
-    def _show(self, run: LiveRun, values: dict[str, float], in_bar: bool) -> None:
-        place = f"epoch {run.epoch}  step {run.step}/{self._length.total_steps}"
-        extra = FILE_ONLY if self._bar and in_bar else None
-        log.info(f"{place}  {format_metrics(values)}", extra=extra)
-        if extra:
-            self._latest |= {k.removeprefix("train/"): v for k, v in values.items() if k != "lr"}
-            self._bar.set_postfix_str(f"epoch {run.epoch}  {format_metrics(self._latest)}", False)
 
 
 class Plots(Callback):

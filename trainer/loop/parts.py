@@ -35,6 +35,7 @@ from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
 from ..runs import Checkpoint, Length, Progress, Record
 from ..runs.pinning import data_checksums, starting_data
+from ..runs.progress import step_of_rung
 from ..runs.project import definitions_of, reachable_modules
 from ..runs.weights import encode
 from ..tasks.metrics import BuiltInMetrics
@@ -132,7 +133,10 @@ class TrainingParts:
         held_out = evaluation_feeds(
             splits, fed, settings, world, choices.eval_micro_batch_size, layout, task.combines
         )
-        self.length = length = _length_of(trainer, task, samples, self.feed, world)
+        length = _length_of(trainer, task, samples, self.feed, world)
+        # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
+        pause_at = step_of_rung(length.total_steps, job.rung) if job.rung else job.pause_at
+        self.length = replace(length, pause_at=pause_at)
         self.progress = progress = Progress(**deepcopy(checkpoint.progress if checkpoint else {}))
         if task.combines:  # Its scores depend on which samples meet in a batch.
             self.scoring["the batch size"] = str([trainer.batch_size, trainer.eval_batch_size])

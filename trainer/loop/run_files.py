@@ -18,7 +18,7 @@ from ...general_util import RunError, UserError, log, replacing
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.world import World
-from ...general_util.files import remove_abandoned, sync
+from ...general_util.files import remove_abandoned
 from ...general_util.logger import logging_to
 from ...general_util.user_code import note_sources
 from ..config import Job
@@ -69,9 +69,8 @@ class RunFiles:
         first, config = world.broadcast(self.job), self.job.config
         if world.size > 1:  # Compared before building, where other code may fail or hang.
             # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
-            files = pinning.files_of(
-                self.job, but=[] if pinning.has_teacher(config) else ["init_from"]
-            )
+            unread = [] if pinning.has_teacher(config) else ["init_from"]
+            files = pinning.files_of(self.job, but=unread)
             inputs = pinning.Inputs.of_config(config, files, code=reachable_modules(config))
             _compare_ranks(inputs, first, world)
         local = {group: config[group] for group in ("data", "dist")}
@@ -121,7 +120,6 @@ class RunFiles:
         """The first writes to the folder."""
         job, progress, length = self.job, parts.progress, parts.length
         self._progress, self._length, self._objective = progress, length, parts.objective
-        self.choices = asdict(parts.choices)
         self._begun_at = self._recorded_at = time.monotonic()
         name = f"train-rank{world.rank}.log" if world.rank else "train.log"
         with suppress(OSError):  # Another node may not see the folder.
@@ -130,19 +128,19 @@ class RunFiles:
             return
         if not self.earlier:  # A run that goes on is compared with its own record.
             pinning.check_sweeps_data(job, asdict(parts.info))
+        elif not job.is_rebuilding:
+            resuming.warn_of_changed_code(self.earlier, job)
         set_aside_later(job.folder, progress.step)
         remove_abandoned(job.folder)
-        if self.earlier and not job.is_rebuilding:
-            resuming.warn_of_changed_code(self.earlier, job)
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        attempt = self._describe_attempt(world) | where | self.choices
+        attempt = self._describe_attempt(world) | where | asdict(parts.choices)
         self._writer.write_config(job.config)
         if not job.is_rebuilding:  # That is a scratch copy.
             trust.remember(job.folder, [attempt])
         self._writer.update(
             **where,
             parameters=parts.parameters,
-            choices=self.choices,
+            choices=asdict(parts.choices),
             data=asdict(parts.info),
             files=self._pinned,
             format_version=run_folder.FORMAT_VERSION,
@@ -161,11 +159,8 @@ class RunFiles:
             if picture.step > progress.step:
                 picture.path_in(job.folder).unlink()
         file = self._cleanup.enter_context((job.folder / METRICS).open("a+b", buffering=0))
-        if (found := os.fstat(file.fileno()).st_size) < (size := progress.metrics_bytes):
-            log.warning(
-                f"{METRICS} has {found:,} bytes, and had {size:,} at the checkpoint. The lines "
-                "that it has lost stay missing."
-            )
+        if os.fstat(file.fileno()).st_size < (size := progress.metrics_bytes):
+            log.warning(f"{METRICS} has been cut short. The lines that it has lost stay missing.")
             file.seek(0)
             size = file.read().rfind(b"\n") + 1
         progress.metrics_bytes, self._metrics = file.truncate(size), file
@@ -224,10 +219,6 @@ class RunFiles:
         with replacing(path) as scratch:
             image.save(scratch, "png")
         self.logger.log_image(self._progress.step, name, path)
-
-    def sync_metrics(self) -> None:
-        self.check_in_place()
-        sync(self.job.folder / METRICS)
 
     def update_record(self, **fields: Any) -> None:
         if not self._writer:

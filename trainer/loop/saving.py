@@ -27,9 +27,9 @@ from ...general_util import RunError, file_sha256, json_sha256, replacing, write
 from ...general_util.files import sync
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from ..config import Node
-from ..runs import Checkpoint, Length, Progress, checkpoint_path, saved_steps
+from ..runs import Checkpoint, checkpoint_path, saved_steps
 from ..runs.checkpoint import NESTED, decode
-from ..runs.run_folder import CHECKPOINTS, FORMAT_VERSION, FROZEN, MANIFEST
+from ..runs.run_folder import CHECKPOINTS, FORMAT_VERSION, FROZEN, MANIFEST, METRICS
 from ..runs.weights import Entry, encode, save_tensors, standalone
 from .metrics_log import Diverged, MetricsLog
 from .parts import TrainingParts
@@ -110,20 +110,17 @@ class Draft:
 class Checkpoints(AbstractContextManager["Checkpoints"]):
     """A write may still be under way when `save` returns. Leaving the `with` block waits for it."""
 
-    def __init__(
-        self, files: RunFiles, parts: TrainingParts, log: MetricsLog, length: Length
-    ) -> None:
-        engine = parts.engine
+    def __init__(self, files: RunFiles, parts: TrainingParts, log: MetricsLog) -> None:
+        self._files, self._parts, self._log = files, parts, log
+        self._folder, self._progress, engine = files.job.folder, parts.progress, parts.engine
         # The body of model.head_only never changes, so only an attempt's first checkpoint reads it.
         self._has_fixed_body, self._body = hasattr(engine.model, "_head_on_features"), list[Node]()
         parameters = sum(g.size for g in parts.groups) if self._has_fixed_body else parts.parameters
-        self._folder, self._files, self._engine, self._log = files.job.folder, files, engine, log
         self._world, self._trainer = engine.world, engine.settings.trainer
-        self._length, self._frozen, self._parts = length, parts.frozen, parts
         self._can_hold = parameters <= _MAX_HELD_PARAMETERS
         self._is_large = parameters >= _MIN_LARGE_PARAMETERS
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
-        self._saved = _version_of(log.progress)
+        self._saved = self._version()
         self._saved_at, self._cost_s = time.monotonic(), 0.0
         self._pending: Future[None] | None = None
         # The writing threads need a group of their own, since training goes on using the others.
@@ -140,51 +137,54 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         """By this rank's clock, so the ranks have to agree on it."""
         return time.monotonic() - self._saved_at > self._trainer.checkpoint_minutes * 60
 
-    def is_due_at(self, step: int) -> bool:
+    def is_due(self) -> bool:
         """Asked before each step, so a write that has failed meanwhile is raised here."""
         if self._pending and self._pending.done():
             self._finish_pending()
         every = self._trainer.checkpoint_every
-        return every is not None and step % every == 0
+        return every is not None and self._progress.step % every == 0
 
-    def after_evaluation(self, progress: Progress) -> None:
+    def after_evaluation(self) -> None:
         """Save, unless epochs are short. A skipped best waits in memory for the next save."""
         worthwhile = time.monotonic() - self._saved_at > _WORK_PER_SAVE * self._cost_s
         worthwhile &= not self._pending or self._pending.done()
-        if self._world.broadcast(worthwhile) or (progress.is_best and not self._can_hold):
-            self.save(progress)
-        elif progress.is_best:
-            self._held_best = list(self._entries([0], progress.step)), asdict(progress)
+        if self._world.broadcast(worthwhile) or (self._progress.is_best and not self._can_hold):
+            self.save()
+        elif self._progress.is_best:
+            self._held_best = list(self._entries([0])), asdict(self._progress)
 
-    def save(self, progress: Progress) -> None:
+    def save(self) -> None:
+        is_over = self._parts.length.is_over(self._progress)
         # The seed alone gives the state of step 0, so that is saved only where a run ends there.
-        ends_at_start = progress.step == 0 and self._length.is_over(progress)
-        if _version_of(progress) == self._saved and not ends_at_start:
+        if self._version() == self._saved and not (is_over and self._progress.step == 0):
             return
         self._finish_pending()
         started = time.monotonic()
         self._log.settle()
-        self._engine.forward_state.compare_copies()
-        draft = self._on_all(partial(self._begin, progress), first_only=True)[0]
-        self._saved, self._held_best = _version_of(progress), None
+        self._parts.engine.forward_state.compare_copies()
+        draft = self._on_all(self._begin, first_only=True)[0]
+        self._saved, self._held_best = self._version(), None
         # The ranks that find the folder which rank 0 has just made share its disk.
         shares = self._world.gather(os.access(draft.folder, os.W_OK)) if self._is_large else []
-        writers = [0, *(rank for rank in range(1, len(shares)) if shares[rank])]
-        entries, snapshot = self._entries(writers, progress.step), deque[Entry]()
-        goes_on = not self._length.is_over(progress)
-        if self._is_large and goes_on and self._copy_to_memory(entries, snapshot):
+        entries = self._entries([0, *(rank for rank in range(1, len(shares)) if shares[rank])])
+        snapshot: list[Entry] = []
+        if self._is_large and not is_over and self._copy_to_memory(entries, snapshot):
             self._saved_at = time.monotonic()
             writer = ThreadPoolExecutor(1, "anyrank-checkpoint")
-            self._pending = writer.submit(self._write, draft, _drain(snapshot), started)
+            self._pending = writer.submit(self._write, draft, snapshot, started)
             _background_writes.add(self._pending)
         else:
-            self._write(draft, itertools.chain(_drain(snapshot), entries), started)
+            self._write(draft, itertools.chain(snapshot, entries), started)
+
+    def _version(self) -> tuple[int, int]:
+        """An evaluation changes a step's progress, and perhaps the callbacks' state."""
+        return self._progress.step, self._progress.evaluated_step
 
     def _finish_pending(self) -> None:
         if self._pending:
             self._pending.result()
 
-    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: deque[Entry]) -> bool:
+    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: list[Entry]) -> bool:
         """Whether all fit. The snapshots on a node may take half of its free memory."""
         hosts = self._world.hosts
         room = free_memory() // (2 * hosts.count(hosts[self._world.rank]))
@@ -197,20 +197,21 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
 
     def _facts(self) -> Node:
         scoring = self._parts.scoring | self._parts.objective.goal()
-        return {"choices": self._files.choices, "scoring": scoring}
+        return {"choices": asdict(self._parts.choices), "scoring": scoring}
 
-    def _begin(self, progress: Progress) -> Draft:
-        self._files.sync_metrics()
-        if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
-            entries, best_progress = self._held_best
-            with closing(Draft(self._folder, best_progress)) as best:
-                best.commit([best.write(entries, self._frozen), *self._body], self._facts())
-        return Draft(self._folder, asdict(progress))
+    def _begin(self) -> Draft:
+        self._files.check_in_place()
+        sync(self._folder / METRICS)
+        if self._held_best and not self._progress.is_best:
+            entries, progress = self._held_best
+            with closing(Draft(self._folder, progress)) as best:
+                best.commit([best.write(entries, self._parts.frozen), *self._body], self._facts())
+        return Draft(self._folder, asdict(self._progress))
 
-    def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
+    def _write(self, draft: Draft, entries: Iterable[Entry], started: float) -> None:
         def write_share() -> dict[str, Any]:
             try:
-                return draft.write(entries, self._frozen, self._world.rank)
+                return draft.write(entries, self._parts.frozen, self._world.rank)
             except OSError:
                 deque(entries, maxlen=0)  # The other ranks still need this one's slices.
                 raise
@@ -230,9 +231,8 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         draft.commit(parts, self._facts())
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
-        kept = self._files.record.steps_kept_with(draft.progress)
         root = draft.final.parent
-        for step in set(old) - kept:
+        for step in set(old) - self._files.record.steps_kept_with(draft.progress):
             # Renamed first, so that a kill leaves no half of one.
             doomed = checkpoint_path(self._folder, step).rename(root / f".partial-step-{step}")
             shutil.rmtree(doomed, ignore_errors=True)
@@ -261,29 +261,20 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
                 ) from failure
         return outcomes
 
-    def _entries(self, writers: list[int], step: int) -> Iterator[Entry]:
-        for key, value in self._engine.state.export_share(
-            writers, self._frozen if self._body else ()
-        ):
+    def _entries(self, writers: list[int]) -> Iterator[Entry]:
+        engine, stored = self._parts.engine, self._parts.frozen if self._body else ()
+        for key, value in engine.state.export_share(writers, but=stored):
             # Weights that have just blown up must not push the sound checkpoints out.
             is_weight = key.startswith("model/") and isinstance(value, Tensor)
             if is_weight and dense_parts(value)[-1].isnan().any():
-                raise Diverged(f"the weight {key.removeprefix('model/')} is NaN", step)
+                raise Diverged(
+                    f"the weight {key.removeprefix('model/')} is NaN", self._progress.step
+                )
             yield key, value
-        for key, state in self._engine.saved.entries():
+        for key, state in engine.saved.entries():
             if self._world.rank == 0:
                 # A copy, which deepcopy could not make of a tensor that has a gradient function.
                 yield key, decode(encode(state, key, cpu_copy), lambda tensor: tensor)
-
-
-def _drain(snapshot: deque[Entry]) -> Iterator[Entry]:
-    while snapshot:
-        yield snapshot.popleft()
-
-
-def _version_of(progress: Progress) -> tuple[int, int]:
-    """An evaluation changes a step's progress, and perhaps the callbacks' state."""
-    return progress.step, progress.evaluated_step
 
 
 class _Files:

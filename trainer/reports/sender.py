@@ -44,8 +44,6 @@ Row = tuple[int, dict[str, float | str]]
 
 
 class Request(NamedTuple):
-    """What a sender is to do."""
-
     kind: str
     run_dir: str
     run_id: str
@@ -227,12 +225,9 @@ class MLflowConnection:
         found = client.get_experiment_by_name(experiment_name)
         experiment = found.experiment_id if found else client.create_experiment(experiment_name)
         # Looked up by a tag, so that a kill just after creating the run cannot lead to a second.
-        runs = client.search_runs([experiment], f"tags.`anyrank.id` = '{request.run_id}'")
-        run = (
-            runs[0]
-            if runs
-            else client.create_run(experiment, None, {"anyrank.id": request.run_id}, name)
-        )
+        ours = request.run_id
+        runs = client.search_runs([experiment], f"tags.`anyrank.id` = '{ours}'")
+        run = runs[0] if runs else client.create_run(experiment, None, {"anyrank.id": ours}, name)
         self.run_id, self._run_dir = run.info.run_id, Path(request.run_dir)
         self.address = f"run {self.run_id} of the experiment {experiment_name}"
         self._is_folder = not re.match(r"(?!file:)[\w+]+:|databricks", client.tracking_uri)
@@ -271,9 +266,8 @@ class MLflowConnection:
                 traceback.print_exc()
 
     def finish(self, status: str) -> None:
-        self._client.set_terminated(
-            self.run_id, status.upper() if status in ("finished", "failed") else "KILLED"
-        )
+        name = status.upper() if status in ("finished", "failed") else "KILLED"
+        self._client.set_terminated(self.run_id, name)
 
 
 def _mlflow_texts(values: Node) -> dict[str, str]:
