@@ -28,7 +28,7 @@ from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import Display, MetricsLog, format_metrics, result_lines
 from ..loop.observers import Loggers, Plots
 from ..loop.parts import TrainingParts
-from ..loop.profiling import profiling, until_data_is_slow
+from ..loop.profiling import hinting_at_slow_data, profiling
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
@@ -153,7 +153,8 @@ class Attempt:
         hooks.call("on_start")
         parts.engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
-        timed: Any = itertools.chain(until_data_is_slow(batches, parts.feed.samples), batches)
+        samples = parts.feed.samples
+        timed = hinting_at_slow_data(batches, samples) if hasattr(samples, "workers") else batches
         if trainer.profile and self._world.rank == 0:
             timed = self._training.enter_context(profiling(timed, parts, checkpoints, job.folder))
         with closing(batches), handling_failures(files, parts), checkpoints:

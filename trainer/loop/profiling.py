@@ -1,6 +1,5 @@
 """Where a run's time goes: the trace and table of debug=profile, and a hint if data is slow."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,27 +15,19 @@ from ...general_util import log, replaced, table_lines
 from .parts import TrainingParts
 from .saving import Checkpoints
 
-_QUICK_STEP_S, _LEAST_WAIT_S, _FEWEST_STEPS = 0.002, 1.0, 8
+_LEAST_WAIT_S = 1.0
 
 
-def until_data_is_slow(batches: Iterator[Batch], samples: Any) -> Iterator[Batch]:
-    """The first batches, timed. It ends once it has given its hint, or has seen quick steps."""
-    yield from itertools.islice(batches, 1)  # This one waits for the workers to start.
+def hinting_at_slow_data(batches: Iterator[Batch], samples: Any) -> Iterator[Batch]:
+    yield next(batches)  # This one waits for the workers to start.
     began, waited = time.monotonic(), 0.0
-    for count in itertools.count(1) if hasattr(samples, "workers") else ():
-        asked = time.monotonic()
-        batch = next(batches)
-        now = time.monotonic()
-        waited += now - asked
+    while waited <= max(_LEAST_WAIT_S, (time.monotonic() - began) / 2):
+        asked, batch = time.monotonic(), next(batches)
+        waited += time.monotonic() - asked
         yield batch
-        if waited > max(_LEAST_WAIT_S, (now - began) / 2):
-            log.info(
-                f"The run waits for data {waited / (now - began):.0%} of the time. Raise "
-                f"data.num_workers{' and data.lanes' if samples.stream else ''}, if cores are free."
-            )
-            return
-        if count >= _FEWEST_STEPS and now - began < count * _QUICK_STEP_S:
-            return
+    keys = "data.num_workers and data.lanes" if samples.stream else "data.num_workers"
+    log.info(f"The run waits for data most of the time. Raise {keys}, if cores are free.")
+    yield from batches
 
 
 @contextmanager
