@@ -192,11 +192,9 @@ class WandbConnection:
         import wandb
 
         for step, row in rows:
-            values: Node = {}
-            for name, v in row.items():
-                with suppress(OSError):  # A picture that has gone must not hold the metrics up.
-                    values[name] = wandb.Image(str(self._run_dir / v)) if isinstance(v, str) else v
-            self._run.log({**values, "step": step})
+            paths = {name: self._run_dir / v for name, v in row.items() if isinstance(v, str)}
+            pictures = {name: wandb.Image(str(path)) for name, path in paths.items()}
+            self._run.log({**row, **pictures, "step": step})
 
     def finish(self, status: str) -> None:
         if status == "interrupted":
