@@ -7,7 +7,7 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...data.batch import is_pair
 from ...general_util import UserError, log
 from ...general_util.accelerator import CPU
 from ...general_util.distributed.world import World
@@ -173,8 +172,8 @@ class StepTrace(Callback):
         if torch.is_grad_enabled() and not call.part.span.is_filler:
             self._place = {"step": step + 1, "part": call.part.span.number}
             self._size = call.part.size
-            for name, value in _named_parts(call.part.data).items():
-                self._note("data", name, value)
+            for number, tensor in enumerate(tensors_in(call.part.data), 1):
+                self._note("data", f"tensor {number} of the batch", tensor)
         with FixedDraws(call.part.size) if self._holds_still else nullcontext():
             yield
         if hasattr(call, "scores"):
@@ -221,9 +220,3 @@ def _gradients_by_phase(run: LiveRun) -> dict[str, Tensor]:
         for update in engine.updates
         for name, parameter in update.named.items()
     }
-
-
-def _named_parts(data: Any) -> dict[str, Any]:
-    if isinstance(data, Mapping):
-        return {f"the batch's {key!r}": value for key, value in data.items()}
-    return {"the inputs": data[0], "the targets": data[1]} if is_pair(data) else {"the batch": data}
