@@ -167,14 +167,14 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         # The ranks that find the folder which rank 0 has just made share its disk.
         shares = self._world.gather(os.access(draft.folder, os.W_OK)) if self._is_large else []
         entries = self._entries([0, *(rank for rank in range(1, len(shares)) if shares[rank])])
-        snapshot: list[Entry] = []
+        snapshot: deque[Entry] = deque()
         if self._is_large and not is_over and self._copy_to_memory(entries, snapshot):
             self._saved_at = time.monotonic()
             writer = ThreadPoolExecutor(1, "anyrank-checkpoint")
-            self._pending = writer.submit(self._write, draft, snapshot, started)
+            self._pending = writer.submit(self._write, draft, _drain(snapshot), started)
             _background_writes.add(self._pending)
         else:
-            self._write(draft, itertools.chain(snapshot, entries), started)
+            self._write(draft, itertools.chain(_drain(snapshot), entries), started)
 
     def _version(self) -> tuple[int, int]:
         """An evaluation changes a step's progress, and perhaps the callbacks' state."""
@@ -184,7 +184,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         if self._pending:
             self._pending.result()
 
-    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: list[Entry]) -> bool:
+    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: deque[Entry]) -> bool:
         """Whether all fit. The snapshots on a node may take half of its free memory."""
         hosts = self._world.hosts
         room = free_memory() // (2 * hosts.count(hosts[self._world.rank]))
@@ -208,7 +208,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
                 best.commit([best.write(entries, self._parts.frozen), *self._body], self._facts())
         return Draft(self._folder, asdict(self._progress))
 
-    def _write(self, draft: Draft, entries: Iterable[Entry], started: float) -> None:
+    def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
         def write_share() -> dict[str, Any]:
             try:
                 return draft.write(entries, self._parts.frozen, self._world.rank)
@@ -267,14 +267,19 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
             # Weights that have just blown up must not push the sound checkpoints out.
             is_weight = key.startswith("model/") and isinstance(value, Tensor)
             if is_weight and dense_parts(value)[-1].isnan().any():
-                raise Diverged(
-                    f"the weight {key.removeprefix('model/')} is NaN", self._progress.step
-                )
+                name = key.removeprefix("model/")
+                raise Diverged(f"the weight {name} is NaN", self._progress.step)
             yield key, value
         for key, state in engine.saved.entries():
             if self._world.rank == 0:
                 # A copy, which deepcopy could not make of a tensor that has a gradient function.
                 yield key, decode(encode(state, key, cpu_copy), lambda tensor: tensor)
+
+
+def _drain(snapshot: deque[Entry]) -> Iterator[Entry]:
+    """Frees each entry once it is written, so that none is left when a loader forks."""
+    while snapshot:
+        yield snapshot.popleft()
 
 
 class _Files:
