@@ -13,7 +13,7 @@ from typing import Any
 from ...data.held_out import TrainedSamples
 from ...data.load import checked_data, load_data, log_splits
 from ...data.streams.batch_feed import StreamFeed, describe_stream
-from ...data.text.tokenizer import keep_tokenizer, share_tokenizer
+from ...data.text.tokenizer import keep_tokenizer
 from ...general_util import RunError, UserError, log
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.world import World
@@ -96,7 +96,6 @@ class Attempt:
         files, world = self.files, self._world
         earlier, has_results = world.from_rank_0(files.open)
         stored = earlier.stored if earlier else None
-        share_tokenizer(self.job.settings, stored.data if stored else None, world)
         if earlier and has_results:
             self._check_data(earlier.stored)
             log.info(resuming.describe_complete(earlier))
