@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -81,12 +82,15 @@ class Feature:
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.categories)}
+        exact = {name: place for place, name in enumerate(self.categories)}
+        return {_as_float32(name): place for name, place in exact.items()} | exact
 
     def places_of(self, column: Column, rows: np.ndarray) -> np.ndarray:
         """For each row, its place among the categories, or -1."""
-        places = np.array([self._places.get(name, -1) for name in column.names], np.int32)
-        return places[column.values[rows]]
+        names = (name if name in self._places else _as_float32(name) for name in column.names)
+        return np.array([self._places.get(name, -1) for name in names], np.int32)[
+            column.values[rows]
+        ]
 
     def with_truth_values(self, column: Column) -> Column:
         """With 0 and 1 as truth values, if the training file had those."""
@@ -159,6 +163,14 @@ class Feature:
             line += f"; {self.blank_share:.1%} are missing" + " or too rare" * bool(self.categories)
         doubt = " If NA means missing, add data.missing=NA." * ("NA" in self.categories)
         return f"Column {self.name!r}: {'the target, ' * is_target}{line}.{doubt}"
+
+
+def _as_float32(name: str) -> str:
+    """0.1 for 0.10000000149011612, which float64 makes of it, and for JSON's 0.1000000015."""
+    is_long = re.fullmatch(r"-?\d{1,7}\.\d{6,}", name)
+    if is_long and abs(float(np.float32(name)) - float(name)) < 1e-10:
+        return np.format_float_positional(np.float32(name), trim="-")
+    return name
 
 
 def _scale_entry(feature: Feature) -> dict[str, Any]:

@@ -156,3 +156,21 @@ def test_a_few_rows_in_memory_get_the_answers_of_many(train):
     assert run.predict(frame[:4])["y"].tolist() == pytest.approx(expected, rel=1e-5)
     answers = run.predict(frame[:4].to_dict("records"))
     assert [row["y"] for row in answers] == pytest.approx(expected, rel=1e-5)
+
+
+def fitted_on(frame, tmp_path, *keys):
+    frame.assign(outcome=["a", "b"] * (len(frame) // 2)).to_parquet(path := tmp_path / "t.parquet")
+    return path, *load(path, *keys)
+
+
+@pytest.mark.parametrize("is_widened", [False, True])
+def test_a_category_in_float32_is_the_same_in_float64(is_widened, tmp_path):
+    narrow = pd.DataFrame({"dose": np.float32([0.1, 0.2, 12.3, 1] * 30)})
+    wide = narrow.astype("float64")
+    run = fitted_on(wide if is_widened else narrow, tmp_path, "data.categorical=dose")
+    narrow[:4].to_json(tmp_path / "t.json", orient="records")
+    given = [rows_in_memory(x, DATA) for x in (narrow[:4], wide[:4], narrow[:4].to_dict("records"))]
+    for rows in (*given, read_rows(tmp_path / "t.json", DATA)):
+        assert inputs_of(rows, run)[:, 0].tolist() == [1, 2, 4, 3]
+    others = [{"dose": dose} for dose in ("0.10", "12.3000002")]
+    assert inputs_of(rows_in_memory(others, DATA), run)[:, 0].tolist() == [0, 0]
