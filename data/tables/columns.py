@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -364,13 +365,14 @@ def _read_parts(
                     f"in {file.path}, the column {name!r} holds lists, records or bytes.\n"
                     "Give each value a column of its own, or name it in data.drop."
                 )
-            if arrow().types.is_duration(cells.type) and kinds[name] != CATEGORIES:
-                if forms.setdefault(name, DURATION) != DURATION:
-                    raise UserError(
-                        f"in {file.path}, the column {name!r} holds durations, and the run took "
-                        "it for plain numbers.\nSave it as numbers, in the unit of training."
-                    )
-                cells = arrow().compute.divide(cells, arrow().scalar(timedelta(seconds=1)))
+            is_duration = arrow().types.is_duration(cells.type) and kinds[name] != CATEGORIES
+            if is_duration and forms.setdefault(name, DURATION) != DURATION:
+                raise UserError(
+                    f"in {file.path}, the column {name!r} holds durations, and the run took it "
+                    "for plain numbers.\nSave it as numbers, in the unit of training."
+                )
+            if forms.get(name) == DURATION:
+                cells = _durations_in_seconds(cells, file.path, name)
             # As text, numbers would take several times the memory.
             if tries_numbers and not numbers and _may_be_numbers(cells, kinds[name], spelling):
                 as_numbers.add(name)
@@ -384,6 +386,22 @@ def _read_parts(
     if not numbers:
         raise UserError(f"{file.path} has no rows below its header.\nCheck what has written it.")
     return parts, np.concatenate(numbers)
+
+
+def _durations_in_seconds(cells: Any, path: Path, name: str) -> Any:
+    """Numbers are seconds already. Texts are read as pandas writes them, if it is installed."""
+    if _is_numeric(cells) and suffix_of(path) in JSON_SUFFIXES:
+        raise UserError(
+            f"in {path}, the durations of {name!r} may be seconds or pandas' milliseconds.\n"
+            "Save them with to_json(date_format='iso'), or as seconds in a CSV file."
+        )
+    compute = arrow().compute
+    with suppress(ImportError, ValueError, arrow().ArrowNotImplementedError):
+        # pandas would take a bare number for nanoseconds.
+        if compute.all(compute.match_substring_regex(cells, r"^(-?\d+ day|P-?\d+DT)")).as_py():
+            cells = arrow().array(import_module("pandas").to_timedelta(cells.to_pylist()))
+    is_duration = arrow().types.is_duration(cells.type)
+    return compute.divide(cells, arrow().scalar(timedelta(seconds=1))) if is_duration else cells
 
 
 def _may_be_numbers(cells: Any, kind: str | None, spelling: Spelling) -> bool:

@@ -268,7 +268,7 @@ class Encoding:
         file.na_is_missing &= not self.keeps_na
         targets = self.targets if with_targets else []
         inputs, labels = ({f.name: f.kind for f in side} for side in (self.inputs, targets))
-        formats = {f.name: f.date_format for f in self.inputs}
+        formats = {f.name: f.date_format for f in self.inputs + targets}
         frame = read_frame(file, inputs, labels, group, formats)
         frame.inputs = {f.name: f.with_truth_values(frame.inputs[f.name]) for f in self.inputs}
         frame.targets = {f.name: f.with_truth_values(frame.targets[f.name]) for f in targets}

@@ -174,3 +174,18 @@ def test_a_category_in_float32_is_the_same_in_float64(is_widened, tmp_path):
         assert inputs_of(rows, run)[:, 0].tolist() == [1, 2, 4, 3]
     others = [{"dose": dose} for dose in ("0.10", "12.3000002")]
     assert inputs_of(rows_in_memory(others, DATA), run)[:, 0].tolist() == [0, 0]
+
+
+def test_durations_are_read_as_pandas_writes_them(tmp_path):
+    seconds = pd.Series([509_760, 1.5, -60, None, 86_400, 0] * 20)
+    frame = pd.DataFrame({"wait": pd.to_timedelta(seconds, unit="s"), "x": np.arange(120) % 7})
+    run = fitted_on(frame, tmp_path)
+    frame.to_csv(tmp_path / "a.csv")
+    frame.assign(wait=seconds).to_csv(tmp_path / "b.csv")
+    frame.to_json(tmp_path / "a.json", orient="records", date_format="iso")
+    expected = inputs_of(read_rows(run[0], DATA), run)
+    for name in ("a.csv", "b.csv", "a.json"):
+        np.testing.assert_array_equal(inputs_of(read_rows(tmp_path / name, DATA), run), expected)
+    frame.assign(wait=1000 * seconds).to_json(tmp_path / "b.json", orient="records")
+    with pytest.raises(UserError, match="seconds or pandas' milliseconds"):
+        inputs_of(read_rows(tmp_path / "b.json", DATA), run)
