@@ -24,10 +24,8 @@ def arrow() -> Any:
 
 def floats_of(cells: Any) -> np.ndarray:
     """With NaN for null. `to_numpy` would import pandas, which takes 0.4 s."""
-    cells = cells if cells.type == "double" else cells.cast("double", safe=False)
-    if cells.null_count:
-        return arrow().record_batch([cells], [""]).to_tensor(null_to_nan=True).to_numpy()[:, 0]
-    return np.frombuffer(cells.buffers()[1] or b"", float, len(cells), 8 * cells.offset)
+    batch = arrow().record_batch([cells.cast("double", safe=False)], [""])
+    return batch.to_tensor(null_to_nan=True).to_numpy()[:, 0]
 
 
 def as_written(value: Any, kind: Any) -> Any:

@@ -32,6 +32,7 @@ _FEW_ROWS = range(1, 65)
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 # Undecoded bytes become surrogates, and so does half of a JSON escape such as an emoji's.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_FILE_ADVICE = "Name one .csv, .xlsx, .parquet, .jsonl or .txt file."
 _JSON_ADVICE = "Write one JSON object on each line, or one array of objects."
 
 
@@ -50,19 +51,15 @@ ArrowBatch = tuple[np.ndarray, dict[str, Any]]
 def read_rows(
     path: Path, options: DataSettings, columns: Sequence[str] = (), *, as_lines: bool = False
 ) -> "Rows":
-    """`options` give the encoding, the delimiter and the lines to skip, or leave them open.
+    """`columns` are the names that the caller hopes for, which show where the header is.
 
-    `columns` are the names that the caller hopes for, which show where the header is.
     With `as_lines`, each line is a row whose one cell is its `text`.
     """
     if not (path.is_file() and path.stat().st_size):
-        cause = "is empty" if path.is_file() else "does not exist, or is no file"
-        raise UserError(f"{path} {cause}.\nName one CSV, Excel, Parquet, JSON Lines or text file.")
+        raise UserError(f"{path} is empty, does not exist, or is no file.\n{_FILE_ADVICE}")
     if reader := (_Lines if as_lines else _READERS.get(suffix_of(path))):
         return reader(path, options, columns)
-    raise UserError(
-        f"{path} is not named as a file of rows.\nSave it as .csv, .xlsx, .parquet, .jsonl or .txt."
-    )
+    raise UserError(f"{path} is not named as a file of rows.\n{_FILE_ADVICE}")
 
 
 def read_table(path: Path, options: DataSettings, columns: Sequence[str]) -> "Rows":
@@ -142,12 +139,10 @@ class Rows:
         self.path, self.options, self._columns, self._data = path, options, columns, data
         self.is_file = data is None
         """Only from a file are rows left out, such as empty ones and totals."""
-        if (names := self._header()) is not None:
-            self.names = names
+        self._read_header()
 
-    def _header(self) -> list[str] | None:
-        """As written, where the format has one."""
-        return None
+    def _read_header(self) -> None:
+        """Sets `names` as they are written, where the format has a header."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -195,17 +190,16 @@ class Rows:
         advice = suggestion(name, self.names)[:500] + self._layout_advice
         raise UserError(f"{self.path} has no column {name!r}.\n{advice}")
 
-    def _checked_names(self, cells: Sequence[Any]) -> list[str]:
+    def _set_names(self, cells: Sequence[Any]) -> None:
         if len(cells) > MAX_COLUMNS:
             raise too_large(self.path, f"{MAX_COLUMNS:,} columns")
         digits = len(str(len(cells) - 1))
-        names = [str(cell).strip() or f"column{n:0{digits}}" for n, cell in enumerate(cells)]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        self.names = [str(cell).strip() or f"column{n:0{digits}}" for n, cell in enumerate(cells)]
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise UserError(
                 f"the header of {self.path} has the same name twice: {listed(repeated)}.\n"
                 f"Rename or remove one of these columns.{self._layout_advice}"
             )
-        return names
 
     def _batch(self, arrays: Sequence[Any], first_number: int) -> ArrowBatch:
         """Without rows that are empty or all dashes, and the headers that joining files leaves."""
@@ -274,24 +268,23 @@ class _Parquet(Rows):
                 yield arrow().parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         except (OSError, arrow().ArrowException) as error:
             raise UserError(
-                f"cannot read {self.path}: {str(error).rstrip('.')}.\n"
-                "Check that it is a whole Parquet file."
+                f"cannot read {self.path}: {error}\nCheck that it is a whole Parquet file."
             ) from error
 
-    def _header(self) -> list[str]:
+    def _read_header(self) -> None:
         with self._open() as file:
             schema = file.schema_arrow
-        names, described = self._checked_names(schema.names), schema.pandas_metadata or {}
+        self._set_names(schema.names)
+        described = schema.pandas_metadata or {}
         kinds = {one.get("name"): one.get("pandas_type") for one in described.get("columns", ())}
         self.category_names = [
             name
-            for name, field in zip(names, schema, strict=True)
+            for name, field in zip(self.names, schema, strict=True)
             if arrow().types.is_dictionary(field.type) or kinds.get(field.name) == "categorical"
         ]
         # The datasets library keeps the index and drops pandas' description of it.
         index = described.get("index_columns", ())
-        self.index_names = [n for n in names if n in index or n.startswith("__index_level_")]
-        return names
+        self.index_names = [n for n in self.names if n in index or n.startswith("__index_level_")]
 
     def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         number = 0
@@ -302,12 +295,11 @@ class _Parquet(Rows):
 
 
 class _Frame(Rows):
-    def _header(self) -> list[str]:
-        frame = self._data
-        index = [name for name in frame.index.names if name is not None and name not in frame]
-        self._data = frame.reset_index(index) if index else frame
+    def _read_header(self) -> None:
+        index = [n for n in self._data.index.names if n is not None and n not in self._data]
+        self._data = self._data.reset_index(index) if index else self._data
         self.index_names = list(map(str, index))
-        return self._checked_names(self._data.columns)
+        self._set_names(self._data.columns)
 
     def few_cells(self) -> dict[str, list[Any]]:
         columns = self._data.to_numpy(object).T if len(self._data) in _FEW_ROWS else ()
@@ -325,12 +317,11 @@ class _Delimited(Rows):
         "separates the cells in data.delimiter."
     )
 
-    def _header(self) -> list[str]:
-        skipped, given = self.options.skip_rows or 0, self.options.delimiter
-        given = "\t" if given == "\\t" else given
+    def _read_header(self) -> None:
+        given = (self.options.delimiter or "").replace("\\t", "\t")
         if given and (len(given.encode()) > 1 or given in '"\r\n'):
             raise UserError(f"data.delimiter is {given!r}.\nGive one ASCII character, such as ';'.")
-        with self._open_text("", skipped) as file:
+        with self._open_text("", skipped := self.options.skip_rows or 0) as file:
             top = self._checked(file.read(_TOP_CHARACTERS), skipped + 1)
         lines = list(itertools.islice(io.StringIO(top, newline=""), 10 * _TOP_ROWS))
         layouts = [found for mark in given or _DELIMITERS for found in self._layouts(lines, mark)]
@@ -343,7 +334,7 @@ class _Delimited(Rows):
         self.na_is_missing = "".join(lines[start:end]).count('"') >= 2 * len(header) and any(
             '"' in line for line in lines[end:]
         )
-        return self._checked_names(header)
+        self._set_names(header)
 
     def _layouts(self, lines: list[str], delimiter: str) -> Iterator[tuple[Any, ...]]:
         """For each row that may be the header: how likely that is, its lines and its cells."""
@@ -394,8 +385,7 @@ class _Delimited(Rows):
             else:
                 raise UserError(
                     f"in line {line + _line_ends(text[:start])} of {self.path}, a quote begins a "
-                    "cell and does not end it.\nPut the whole cell in quotes, and double those in "
-                    "it."
+                    "cell and does not end it.\nQuote the whole cell, and double the quotes in it."
                 )
             parts.append(written + '"')
         return "".join([*parts, text[at:]])
@@ -445,10 +435,10 @@ class _Delimited(Rows):
 class _Workbook(_Delimited):
     """A sheet is read as the CSV file that it would be saved as, whose text is `_data`."""
 
-    def _header(self) -> list[str]:
+    def _read_header(self) -> None:
         self._data = workbook.as_csv(self.path, self.options)
         self.options = replace(self.options, delimiter=",")
-        return super()._header()
+        super()._read_header()
 
 
 class _Lines(Rows):
@@ -483,7 +473,7 @@ class _Json(_Lines):
         rows, self._keys, self._parts = iter(self), dict[str, None](), []
         while some := list(itertools.islice(rows, 2**13)):
             self._keys |= (found := dict.fromkeys(key for row in some for key in row.cells))
-            self.names = self._checked_names(list(self._keys))
+            self._set_names(list(self._keys))
             arrays = {key: array_of_values([row.cells.get(key) for row in some]) for key in found}
             self._parts.append((some[0].number, len(some), arrays))
         return self
@@ -498,12 +488,11 @@ class _Dicts(_Json):
         rows = [row.cells for row in self] if len(self._data) in _FEW_ROWS else []
         return {key: [row.get(key) for row in rows] for key in self._keys if rows}
 
-    def __iter__(self) -> Iterator[Row]:
-        for number, cells in enumerate(self._data):
+    def _values(self) -> Iterator[tuple[str, Any]]:
+        for number, cells in enumerate(self._data, 1):
             if not isinstance(cells, Mapping):
-                raise UserError(f"row {number + 1} of {self.path} is no dict.\nName its columns.")
-            plain = {str(name): as_json(cell) for name, cell in cells.items()}
-            yield Row(f"row {number + 1} of {self.path}", plain, number)
+                raise UserError(f"row {number} of {self.path} is no dict.\nName its columns.")
+            yield f"row {number} of {self.path}", {str(n): as_json(c) for n, c in cells.items()}
 
 
 def _decoded(place: str, text: str) -> Any:

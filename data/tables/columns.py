@@ -79,9 +79,8 @@ class Column:
     @classmethod
     def of_categories(cls, spelt: Sequence[str], places: np.ndarray) -> "Column":
         """From a place in `spelt` for each row. A name may be there more than once."""
-        place = {name: number for number, name in enumerate(sorted(set(spelt)))}
-        numbers = np.array([place[name] for name in spelt], np.int32)
-        return cls(CATEGORIES, numbers[places], list(place))
+        names, numbers = np.unique(np.array(spelt, object), return_inverse=True)
+        return cls(CATEGORIES, numbers.astype(np.int32)[places], names.tolist())
 
     @property
     def is_missing(self) -> np.ndarray:
@@ -149,18 +148,17 @@ class Spelling:
 
     def numbers_in(self, cells: Any) -> np.ndarray:
         """Of an Arrow array: NaN for a missing number, and infinity for a cell that is none."""
-        values = None
-        if _is_numeric(cells) or (not self.decimal and cells.type in ("string", "large_string")):
-            with suppress(arrow().ArrowInvalid):
-                # Arrow's direct cast of a decimal is not always the nearest float.
-                values = floats_of(_as_text(cells) if "decimal" in str(cells.type) else cells)
-        if values is None:
-            values = self._spelt_numbers(arrow().compute.utf8_trim_whitespace(_as_text(cells)))
+        values = self._floats(cells)
         marks = [float(word) for word in self.missing if _FLOAT.fullmatch(word)]
         return np.where(np.isin(values, marks), np.nan, values) if marks else values
 
-    def _spelt_numbers(self, words: Any) -> np.ndarray:
+    def _floats(self, cells: Any) -> np.ndarray:
+        if _is_numeric(cells) or (not self.decimal and cells.type in ("string", "large_string")):
+            with suppress(arrow().ArrowInvalid):
+                # Arrow's direct cast of a decimal is not always the nearest float.
+                return floats_of(_as_text(cells) if "decimal" in str(cells.type) else cells)
         compute, valid = arrow().compute, PLAIN_NUMBER.pattern
+        words = compute.utf8_trim_whitespace(_as_text(cells))
         plain = words = compute.replace_substring(words, _MINUS, "-")
         if self.decimal:
             point, other = (",", ".") if self.decimal == "comma" else (".", ",")
@@ -214,9 +212,7 @@ def _as_text(cells: Any) -> Any:
 def _distinct(cells: Any) -> tuple[Any, np.ndarray]:
     """The different texts, with null among them, and each cell's place there."""
     coded = cells.dictionary_encode("encode")
-    parts = getattr(coded, "chunks", [coded])  # They share one dictionary.
-    places = [np.frombuffer(p.buffers()[1], np.int32, len(p), 4 * p.offset) for p in parts]
-    return parts[-1].dictionary, np.concatenate(places)
+    return coded.dictionary, np.from_dlpack(coded.indices)
 
 
 def _microseconds(words: Any, form: str) -> np.ndarray:
@@ -285,10 +281,7 @@ def override(key: str, value: str | Iterable[str]) -> str:
 def read_frame(
     file: Rows, inputs: Kinds, targets: Kinds, group: str | None, date_formats: Mapping[str, Any]
 ) -> Frame:
-    """Its columns have the names that they were asked for by.
-
-    `date_formats` are those of the training file, which settle an ambiguous date.
-    """
+    """Columns keep the names that they are asked by. `date_formats` are the training file's."""
     data, forms = file.options, dict(date_formats)
     spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
@@ -310,7 +303,7 @@ def read_frame(
     totals.update(row for row in ends if _holds_totals(columns, row))
     notes = [f"Row {numbers[row] + 1:,} of {file.path} is left out as totals." for row in totals]
     given, wanted = ({name: columns[name] for name in side} for side in (inputs, targets))
-    rows = np.arange(int(0 in totals), len(numbers) - (len(numbers) - 1 in totals))
+    rows = np.delete(np.arange(len(numbers)), list(totals))
     return Frame(file.path, given, wanted, columns[group] if group else None, numbers, rows, notes)
 
 
@@ -354,7 +347,7 @@ def _read_parts(
     header = {name: file.require(name) for name in kinds}
     most = min(MAX_ROWS, MAX_CELLS // max(len(file.names), 1))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
-    numbers, as_numbers = list[np.ndarray](), set[str]()
+    numbers: list[np.ndarray] = []
     for batch_numbers, batch in filter(lambda found: len(found[0]), file.batches()):
         if batch_numbers[-1] >= most:
             raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
@@ -374,14 +367,13 @@ def _read_parts(
             if forms.get(name) == DURATION:
                 cells = _durations_in_seconds(cells, file.path, name)
             # As text, numbers would take several times the memory.
-            if tries_numbers and not numbers and _may_be_numbers(cells, kinds[name], spelling):
-                as_numbers.add(name)
-            if name not in as_numbers:
-                parts[name].append(_as_text(cells))
-            elif (np.abs(values := spelling.numbers_in(cells)) > _LARGEST).any():
-                del parts[name]
+            if numbers:
+                as_numbers = isinstance(parts[name][0], np.ndarray)
             else:
-                parts[name].append(values)
+                as_numbers = tries_numbers and _may_be_numbers(cells, kinds[name], spelling)
+            parts[name].append(spelling.numbers_in(cells) if as_numbers else _as_text(cells))
+            if as_numbers and (np.abs(parts[name][-1]) > _LARGEST).any():
+                del parts[name]
         numbers.append(batch_numbers)
     if not numbers:
         raise UserError(f"{file.path} has no rows below its header.\nCheck what has written it.")
@@ -450,14 +442,13 @@ class _TextColumn:
         self, path: Path, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
     ) -> None:
         self._path, self._name, self._row_numbers, self._spelling = path, name, numbers, spelling
-        self._words, self._places = _distinct(arrow().chunked_array(chunks))
+        self._words, self._places = _distinct(arrow().concat_arrays(chunks))
         self.rows_of_totals: list[int] = []
         """Those that have a word such as Total among numbers or dates."""
 
     def read(self, kind: str | None, date_format: str | None, ends: list[int]) -> Column:
         """`ends` are the rows that may hold totals."""
-        is_settled = kind in (CATEGORIES, DATES)
-        counts = Counter() if is_settled else _commonest(self._words, self._places, self._spelling)
+        counts = _commonest(self._words, self._places, self._spelling)
         if (kind := kind or _kind_of(counts, self._spelling)) == CATEGORIES:
             if len(self._words) > MAX_TEXTS:
                 raise UserError(
@@ -495,7 +486,7 @@ class _TextColumn:
         of_json = [MILLISECONDS] if suffix_of(self._path) in (*JSON_SUFFIXES, "") else []
         forms, readings = dict.fromkeys([*certain, *of_json, *DATE_FORMATS]), {}
         for form in forms:
-            may_fit = not len(sample) or not np.isinf(self._spelling.seconds_in(sample, form)).any()
+            may_fit = not np.isinf(self._spelling.seconds_in(sample, form)).any()
             if may_fit and not np.isinf(values := self._seconds(form)).any():
                 readings[form] = values
             # Only the next format, with the day and the month swapped, can give another reading.
@@ -504,9 +495,7 @@ class _TextColumn:
         if not readings:
             strays = min((np.flatnonzero(np.isinf(self._seconds(form))) for form in forms), key=len)
             named = override("date_format", "%d/%m/%y")
-            raise self._refusal(
-                DATES, strays, f"Write them as 2024-01-31, or name a format: {named}."
-            )
+            raise self._refusal(DATES, strays, f"Write them as 2024-01-31, or add a form: {named}.")
         (form, values), *others = readings.items()
         for other, seconds in others:
             if (differing := np.flatnonzero(np.abs(seconds - values) > 0)).size:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -55,16 +55,15 @@ class Feature:
             names = [column.names[place] for place in np.flatnonzero(counts > 1)]
             is_blank = (counts[values] == 1) | column.is_missing[rows]
             return cls(name, CATEGORIES, categories=names, blank_share=float(is_blank.mean()))
-        is_missing = np.isnan(values)
-        values = values[~is_missing] if (has_missing := bool(is_missing.any())) else values
+        share = float(np.isnan(values).mean())
+        values = values[~np.isnan(values)]
         mean, std, cycles = float(values[0]) if len(values) else 0.0, 0.0, []
         if len(values) and values.min() < values.max():
             mean, std = float(values.mean()), float(values.std())
         if column.kind == DATES and std:  # The cycles that they cover twice, at several points.
             covered = [cycle for cycle in PERIODS if np.ptp(values) >= 2 * PERIODS[cycle]]
             cycles = [cycle for cycle in covered if np.ptp(_phases(values, PERIODS[cycle])) > 0]
-        share = float(is_missing.mean())
-        return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles, [], share)
+        return cls(name, column.kind, mean, std, share > 0, column.date_format, cycles, [], share)
 
     def with_knots(self, values: np.ndarray, most: int) -> "Feature":
         values, counts = np.unique(values[~np.isnan(values)], return_counts=True)
@@ -100,10 +99,7 @@ class Feature:
         return Column.of_categories(names, column.values)
 
     def check(self, frame: Frame, refuses: bool) -> None:
-        """For rows that it was not fitted on: notes unseen categories, and refuses a lost column.
-
-        A column is lost if the model uses it, and it is missing or unseen in all rows.
-        """
+        """Notes unseen categories, and refuses a used column that is blank in all these rows."""
         column = frame.inputs[self.name]
         is_blank, problem = column.is_missing[frame.rows], "is empty"
         if self.kind == CATEGORIES:
@@ -119,22 +115,16 @@ class Feature:
             refuse_lost_column(frame.path, self.name, len(frame.rows), problem, share)
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
-        scaled = values - self.mean
-        scaled /= self.std or math.inf
-        return scaled.clip(-FARTHEST, FARTHEST, out=scaled)
+        return ((values - self.mean) / (self.std or math.inf)).clip(-FARTHEST, FARTHEST)
 
-    def numbers(self, values: np.ndarray) -> Iterator[np.ndarray]:
+    def numbers(self, values: np.ndarray) -> list[np.ndarray]:
         """What numbers or dates become. All but the mark are 0 where the value is missing."""
         is_missing = np.isnan(values)
         parts = [self.standardised(values)]
         for cycle in self.cycles:
             angles = (2 * math.pi * _phases(values, PERIODS[cycle])).astype(np.float32)
             parts += np.sin(angles), np.cos(angles)
-        for part in parts:
-            part[is_missing] = 0
-            yield part
-        if self.marks_missing:
-            yield is_missing
+        return [np.where(is_missing, 0, part) for part in parts] + [is_missing] * self.marks_missing
 
     def recipe(self, one_hot: bool) -> list[dict[str, Any]]:
         """An entry for each number that the model gets of this column."""
@@ -260,8 +250,7 @@ class Encoding:
         return [f.describe(False) for f in self.inputs] + [f.describe(True) for f in self.targets]
 
     def open(self, path: Path, data: DataSettings) -> Rows:
-        names = [feature.name for feature in self.inputs + self.targets]
-        return read_table(path, data, names)
+        return read_table(path, data, [feature.name for feature in self.inputs + self.targets])
 
     def read(self, file: Rows, with_targets: bool, group: str | None = None) -> Frame:
         """Each column is read as the kind that it was in training."""
