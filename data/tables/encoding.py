@@ -151,8 +151,7 @@ class Feature:
             line = f"{len(self.categories):,} categories ({listed(self.categories)})"
         if self.blank_share and not is_target:
             line += f"; {self.blank_share:.1%} are missing" + " or too rare" * bool(self.categories)
-        doubt = " If NA means missing, add data.missing=NA." * ("NA" in self.categories)
-        return f"Column {self.name!r}: {'the target, ' * is_target}{line}.{doubt}"
+        return f"Column {self.name!r}: {'the target, ' * is_target}{line}."
 
 
 def _as_float32(name: str) -> str:
