@@ -114,10 +114,6 @@ def in_order_of_head(head: list[str], classes: list[str]) -> list[str]:
     tests: list[Any] = [str.__eq__, lambda name, label: plain_name(name) == plain_name(label)]
     if len(head) == len(classes):
         tests.append(lambda name, label: name.isalpha() and _begin_alike(name, label))
-    numbers = {str(number) for number in range(len(head))}
-    if "0" in classes and set(classes) <= numbers and max(map(int, classes)) >= len(classes):
-        # Only the head explains the gap in labels such as 0 and 2.
-        tests.append(lambda name, label: head[int(name)] == label)
     placed: dict[int, str] = {}
     unmatched = list(classes)
     for matches in tests:

@@ -179,7 +179,7 @@ def on_labels(folder, path, labels):
         ("neg neu pos", "pos neg neu"),
         ("mixed negative positive", "positive negative mixed"),
         ("2.0 1.0 0.0 NA", "0 1 2"),
-        ("0 2", "0 negative 2"),
+        ("0 2", "0 2"),
         ("0 1", "0 1"),
         ("spam neutral", "neutral spam"),
     ],
