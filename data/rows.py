@@ -56,7 +56,7 @@ def read_rows(
     With `as_lines`, each line is a row whose one cell is its `text`.
     """
     if not (path.is_file() and path.stat().st_size):
-        raise UserError(f"{path} is empty, does not exist, or is no file.\n{_FILE_ADVICE}")
+        raise UserError(f"{path} does not exist, is no file, or is empty.\n{_FILE_ADVICE}")
     if reader := (_Lines if as_lines else _READERS.get(suffix_of(path))):
         return reader(path, options, columns)
     raise UserError(f"{path} is not named as a file of rows.\n{_FILE_ADVICE}")
@@ -321,7 +321,8 @@ class _Delimited(Rows):
         given = (self.options.delimiter or "").replace("\\t", "\t")
         if given and (len(given.encode()) > 1 or given in '"\r\n'):
             raise UserError(f"data.delimiter is {given!r}.\nGive one ASCII character, such as ';'.")
-        with self._open_text("", skipped := self.options.skip_rows or 0) as file:
+        skipped = self.options.skip_rows or 0
+        with self._open_text("", skipped) as file:
             top = self._checked(file.read(_TOP_CHARACTERS), skipped + 1)
         lines = list(itertools.islice(io.StringIO(top, newline=""), 10 * _TOP_ROWS))
         layouts = [found for mark in given or _DELIMITERS for found in self._layouts(lines, mark)]

@@ -281,7 +281,7 @@ def override(key: str, value: str | Iterable[str]) -> str:
 def read_frame(
     file: Rows, inputs: Kinds, targets: Kinds, group: str | None, date_formats: Mapping[str, Any]
 ) -> Frame:
-    """Columns keep the names that they are asked by. `date_formats` are the training file's."""
+    """Columns have the names asked for. The training file's `date_formats` settle a doubt."""
     data, forms = file.options, dict(date_formats)
     spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
@@ -495,7 +495,7 @@ class _TextColumn:
         if not readings:
             strays = min((np.flatnonzero(np.isinf(self._seconds(form))) for form in forms), key=len)
             named = override("date_format", "%d/%m/%y")
-            raise self._refusal(DATES, strays, f"Write them as 2024-01-31, or add a form: {named}.")
+            raise self._refusal(DATES, strays, f"Write 2024-01-31, or name a format: {named}.")
         (form, values), *others = readings.items()
         for other, seconds in others:
             if (differing := np.flatnonzero(np.abs(seconds - values) > 0)).size:

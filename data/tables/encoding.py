@@ -99,7 +99,7 @@ class Feature:
         return Column.of_categories(names, column.values)
 
     def check(self, frame: Frame, refuses: bool) -> None:
-        """Notes unseen categories, and refuses a used column that is blank in all these rows."""
+        """Notes unseen categories, and refuses a used column that is all empty or unseen."""
         column = frame.inputs[self.name]
         is_blank, problem = column.is_missing[frame.rows], "is empty"
         if self.kind == CATEGORIES:
