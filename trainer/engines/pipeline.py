@@ -108,8 +108,9 @@ def _next_draws() -> tuple[float, ...]:
 @torch.enable_grad()
 def _graph_of(model: nn.Module, device: torch.device) -> fx.Graph:
     """It raises if the code between the layers does anything that a graph would not repeat."""
-    if model._forward_hooks or model._forward_pre_hooks:
-        raise ValueError("the model itself has a hook")
+    for hook in (*model._forward_pre_hooks.values(), *model._forward_hooks.values()):
+        if not getattr(hook, "func", hook).__module__.startswith("anyrank."):
+            raise ValueError("the model itself has a hook")
     holders, draws = Holders(model), _next_draws()
     before = StateSnapshot(holders)
     graph = _LayerTracer(device).trace(model)
