@@ -239,6 +239,8 @@ class Attempt:
         if progress.out_of_time:
             total = parts.length.total_steps
             log.info(f"The time is up before step {total:,}. Raise trainer.max_minutes to go on.")
+            if self.job.settings.scheduler.depends_on_length:
+                log.info("The rate has not fallen to its end. A run of fewer steps may do better.")
         elif is_early:
             stale = f"{parts.objective.metric} has not improved since step {progress.best_step}."
             log.info("A callback has stopped the run." if progress.stop_requested else stale)
