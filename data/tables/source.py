@@ -122,10 +122,8 @@ class Table(Source):
         """A run keeps what it has fitted, since its weights go with that."""
         known, earlier = self.known, self.earlier
         if not known and not (self.data.path and self.data.target):
-            raise UserError(
-                "data=table needs a file, and the column to predict.\n"
-                "Add data.path=FILE data.target=COLUMN"
-            )
+            keys = "data.target=COLUMN" if self.data.path else "data.path=FILE data.target=COLUMN"
+            raise UserError(f"data=table needs a file, and the column to predict.\nAdd {keys}")
         if known and not known.table:
             raise UserError("this run was not trained on a table.\nChoose data that fits.")
         if not (earlier and earlier.table):
