@@ -32,27 +32,19 @@ from .transforms import ImageSource
 MAX_FILE_BYTES = 1_000_000_000
 # A firewall that drops packets looks like a slow host, so a host may be silent for this long.
 SILENCE_S = 20.0
-_GZIP_START = b"\x1f\x8b\x08"
 Labelled = tuple[np.ndarray, np.ndarray]
-"""Images as N×H×W×C bytes, contiguous, writable and perhaps mapped, and their labels as int64."""
+"""Images as N×H×W×C bytes, contiguous and writable, and their labels as int64."""
 
 
 class PublishedImages(ImageSource):
     def load(self) -> tuple[Splits, DataInfo]:
         data, root = self.data, data_homes(self.data.root)[0]
         found = load_published(data.name, root, data.download, data.mirror, data.download_timeout_s)
-        train, test = map(self._samples, found, (data.train_size, data.test_size))
+        train, test = (TensorSamples(*map(torch.from_numpy, split)) for split in found)
         height, width, channels = train.inputs.shape[1:]
         mark = digest(train.inputs, train.targets, test.inputs, test.targets)
         info = self.describe([channels, height, width], SETS[data.name].classes, mark)
         return {"train": train, "test": test}, info
-
-    def _samples(self, found: Labelled, size: int | None) -> TensorSamples:
-        """A mapped file may change under the run, so what no cut will copy is copied now."""
-        images, labels = found
-        if not (size and size < len(labels)) or self.transform or self.eval_transform:
-            images = np.require(images, requirements="O")
-        return TensorSamples(torch.from_numpy(images), torch.from_numpy(labels))
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         columns, size = [samples.inputs.numpy(), samples.targets.numpy()], len(samples)
@@ -199,7 +191,7 @@ def _naming(path: Path) -> Iterator[None]:
 def _unpacked(path: Path) -> bytes:
     """A file over the limit is cut short, and so is taken for damaged."""
     with _naming(path), path.open("rb") as file:
-        is_gzipped = file.peek().startswith(_GZIP_START)
+        is_gzipped = file.peek().startswith(b"\x1f\x8b\x08")
         return (gzip.GzipFile(fileobj=file) if is_gzipped else file).read(MAX_FILE_BYTES)
 
 
@@ -225,10 +217,8 @@ def _read_idx_split(name: str, images_path: Path, labels_path: Path) -> Labelled
             f"data={actual}, or set data.root to another folder."
         )
     with _naming(images_path):
-        content: Any = np.memmap(images_path, mode="c")
-        if content[:3].tobytes() == _GZIP_START:
-            content = bytearray(_unpacked(images_path))
-        return _idx_array(content, (28, 28)).reshape(len(labels), 28, 28, 1), labels
+        images = _idx_array(_unpacked(images_path), (28, 28))
+        return images.reshape(len(labels), 28, 28, 1).copy(), labels
 
 
 def _idx_array(content: bytes, sample_shape: tuple[int, ...]) -> np.ndarray:
