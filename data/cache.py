@@ -25,7 +25,7 @@ import psutil
 import torch
 
 from ..general_util import json_sha256, log
-from ..general_util.files import memory_file
+from ..general_util.files import cache_folder, memory_file
 from ..trainer.config import DataSettings
 
 Files = Mapping[str, IO[bytes]]
@@ -39,8 +39,8 @@ _STALLED_AFTER_S, _POLL_S = 300, 0.05
 
 def data_homes(root: str | None) -> list[Path]:
     """The folders for downloads and for the cache, in the order of preference."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
-    return [Path(os.path.expanduser(f)) for f in (root, os.getenv("ANYRANK_DATA"), home) if f]
+    folders = root, os.getenv("ANYRANK_DATA"), cache_folder("")
+    return [Path(os.path.expanduser(folder)) for folder in folders if folder]
 
 
 class Entry:

@@ -115,9 +115,7 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     if any(sample.identity is None for sample in read):
         return survey
     in_order = np.argsort(places[: len(read)])
-
-    def numbers(chosen: np.ndarray) -> list[np.ndarray]:
-        return list(peek(samples.each(_numbers_in), [places[in_order[chosen]]], key)[0])
+    numbers = partial(_numbers_at, samples, places[in_order], key)
 
     def read_all() -> np.ndarray:
         hashed = _hashed(samples, np.arange(len(samples)), key, math.inf)
@@ -136,15 +134,16 @@ def keys_of_origins(samples: DatasetSamples, origins_at: Callable[[Any], Any]) -
     which piece of that it is, and a number that differs where the pieces do. The "rows" say which
     piece of which origin a sample is, and the "cuts" how that origin was cut up.
     """
-    size = len(samples)
-    places = np.sort(fixed_places(size, min(size, MAX_COMPARED_ROWS)))
+    whole: Any = AllIndices(len(samples))
+    places = _rows_within_budget([], whole, MAX_COMPARED_ROWS)
+    numbers = partial(_numbers_at, samples, places, 0)
+    rows = Keys.of_part(lambda at: origins_at(at)[:, :2].sum(1), places, whole, numbers)
     origins, _, cuts = origins_at(places[:: len(places) // MAX_READ_SAMPLES + 1]).T
-
-    def numbers(chosen: np.ndarray) -> list[np.ndarray]:
-        return list(peek(samples.each(_numbers_in), [places[chosen]])[0])
-
-    rows = Keys.of_part(lambda at: origins_at(at)[:, :2].sum(1), places, AllIndices(size), numbers)
     return {"rows": rows, "cuts": Keys(origins << CUT_BITS | cuts % 2**CUT_BITS)}
+
+
+def _numbers_at(samples: DatasetSamples, places: np.ndarray, key: int, chosen: Any) -> list[Any]:
+    return list(peek(samples.each(_numbers_in), [places[chosen]], key)[0])
 
 
 def _readings(
@@ -307,12 +306,7 @@ def _survey_of_columns(samples: DatasetSamples, probe: Callable[[], list[list[Le
         is_all = len(parts) == len(usable)
         survey.keys["rows"] = survey.keys["arrays"] if is_all else keys_of_rows(parts, indices)
     if (files := replace(samples, dataset=dataset).files) and os.path.isfile(path_in(files[0])):
-
-        def keys_at(rows: Any) -> np.ndarray:
-            return np.array([text_key(str(files[row])) for row in np.asarray(rows)], np.uint64)
-
-        rows = _rows_within_budget([], indices, MAX_COMPARED_ROWS)
-        survey.keys["files"] = Keys.of_part(keys_at, rows, indices, None)
+        survey.keys["files"] = replace(keys_of_rows([[*map(str, files)]], indices), numbers=None)
     return survey
 
 

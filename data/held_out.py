@@ -234,9 +234,8 @@ def _joined_by_copies(group_of_row: np.ndarray, copies: np.ndarray) -> np.ndarra
 
 def _grouped(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each row's group, and each group's size."""
-    if groups is None:
-        return np.arange(count), np.ones(count, np.int64)
-    return np.unique(groups, return_inverse=True, return_counts=True)[1:]
+    values = np.arange(count) if groups is None else groups
+    return np.unique(values, return_inverse=True, return_counts=True)[1:]
 
 
 class Hashes(NamedTuple):
