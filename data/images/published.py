@@ -40,7 +40,7 @@ class PublishedImages(ImageSource):
     def load(self) -> tuple[Splits, DataInfo]:
         data, root = self.data, data_homes(self.data.root)[0]
         found = load_published(data.name, root, data.download, data.mirror, data.download_timeout_s)
-        train, test = (TensorSamples(*map(torch.from_numpy, split)) for split in found)
+        train, test = (TensorSamples(torch.from_numpy(x), torch.from_numpy(y)) for x, y in found)
         height, width, channels = train.inputs.shape[1:]
         mark = digest(train.inputs, train.targets, test.inputs, test.targets)
         info = self.describe([channels, height, width], SETS[data.name].classes, mark)
