@@ -127,18 +127,21 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     return survey
 
 
-def keys_of_origins(samples: DatasetSamples, origins_at: Callable[[Any], Any]) -> dict[str, Keys]:
+def keys_of_origins(samples: DatasetSamples, origins_of: Callable[[Any], Any]) -> dict[str, Keys]:
     """Tokens and class numbers change with a run's settings, and a sample's origin does not.
 
-    `origins_at` gives three numbers for each place: the key of the sample's row or token file,
+    `origins_of` gives three numbers for each of some samples: the key of its row or token file,
     which piece of that it is, and a number that differs where the pieces do. The "rows" say which
     piece of which origin a sample is, and the "cuts" how that origin was cut up.
     """
+
+    def keys_at(places: Any) -> np.ndarray:
+        return origins_of(samples.subset(np.asarray(places)))[:, :2].sum(1)
+
     whole: Any = AllIndices(len(samples))
     places = _rows_within_budget([], whole, MAX_COMPARED_ROWS)
-    numbers = partial(_numbers_at, samples, places, 0)
-    rows = Keys.of_part(lambda at: origins_at(at)[:, :2].sum(1), places, whole, numbers)
-    origins, _, cuts = origins_at(places[:: len(places) // MAX_READ_SAMPLES + 1]).T
+    rows = Keys.of_part(keys_at, places, whole, partial(_numbers_at, samples, places, 0))
+    origins, _, cuts = origins_of(samples.subset(places[:: len(places) // MAX_READ_SAMPLES + 1])).T
     return {"rows": rows, "cuts": Keys(origins << CUT_BITS | cuts % 2**CUT_BITS)}
 
 

@@ -106,15 +106,14 @@ class Text(Source):
         return dict(splits), labelled.described(info) if labelled else info
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        def origins_at(places: Any) -> np.ndarray:
-            chosen = samples.subset(np.asarray(places))
-            parts = sources_of(chosen).values() or [chosen]
-            return np.concatenate([part.dataset.origins(part.indices) for part in parts])
-
         survey = survey_dataset(samples, number_of(split), repeats=True)
-        datasets = [part.dataset for part in sources_of(samples).values() or [samples]]
-        if all(isinstance(dataset, TokenisedText | TokenBlocks) for dataset in datasets):
-            survey.keys |= keys_of_origins(samples, origins_at)
+        parts = _by_source(samples)
+        are_files = [isinstance(part.dataset, TokenisedText | TokenBlocks) for part in parts]
+        if all(are_files):
+            survey.keys |= keys_of_origins(samples, _origins_of)
+        elif any(are_files) and split != "train":  # Cutting val would need a key for each sample.
+            places = np.flatnonzero(np.repeat(are_files, [len(part) for part in parts]))
+            survey.keys |= keys_of_origins(samples.subset(places), _origins_of)
         if not (self.data.group and isinstance(samples.dataset, TokenisedText)):
             return survey
         labels = self._groups_and_times(samples.dataset, None)
@@ -401,6 +400,14 @@ class Text(Source):
         splits["train"] = replace(whole, indices=SpacedIndices(total - size, total, False))
         splits["val"] = replace(whole, indices=SpacedIndices(size, total, True))
         return True
+
+
+def _by_source(samples: DatasetSamples) -> list[DatasetSamples]:
+    return [part for part in sources_of(samples).values() if len(part)] or [samples]
+
+
+def _origins_of(samples: DatasetSamples) -> np.ndarray:
+    return np.concatenate([part.dataset.origins(part.indices) for part in _by_source(samples)])
 
 
 def _are_amounts(names: list[str]) -> bool:

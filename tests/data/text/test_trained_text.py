@@ -74,6 +74,20 @@ def test_running_text_is_refused_in_other_pieces(base, tmp_path, data, length):
     start(*keys, f"data.max_length={length}", "data.val_fraction=0", earlier=trained)
 
 
+def own_samples():
+    return [{"input_ids": ids} for ids in np.random.default_rng(1).integers(8, 20, (50, 9))]
+
+
+def test_text_is_recognised_in_a_mixture_with_a_dataset_of_the_users(base, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": text} for text in texts(200, 24)])
+    sources = f"+data.train.a.path={path}", f"+data.train.b._target_={__name__}.own_samples"
+    keys = on_text(base("llama"), None, *sources, "data.val_fraction=0.1", "trainer.max_steps=1")
+    trained = start(*keys)[2]
+    start(*keys, earlier=trained)
+    with pytest.raises(UserError, match="init_from were trained on"):
+        start(*keys, "data.max_length=12", "data.val_fraction=0.3", earlier=trained)
+
+
 def test_an_evaluation_at_another_length_refuses_the_training_file(base, tmp_path):
     rows = [{"text": text, "y": n % 2} for n, text in enumerate(texts(100, 24))]
     path = write_rows(tmp_path / "a.jsonl", rows[:50])
