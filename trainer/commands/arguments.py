@@ -18,13 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from ...general_util import UserError, json_sha256, replaced, replacing
-from ..config import Job, is_within, leaves, targets
+from ..config import Job, Node, is_within, leaves, targets
 from ..config.identity import RUN_FOLDER
 from ..config.overrides import lines_of, name_of
-from ..config.tree import Node
-from ..runs import StoredRun, find_run, resuming
-from ..runs.pinning import has_teacher
-from ..runs.run_folder import CONFIG, LOCK, QUEUED, make_folder
+from ..runs import StoredRun, find_run, pinning, resuming, run_folder
 from .opening import PROCESS_STATE
 
 Objects = dict[str, Any]
@@ -157,7 +154,7 @@ class Arguments:
 
     def prepare(self, job: Job) -> None:
         """Put the frames into its folder."""
-        if self._lender and has_teacher(job.config):
+        if self._lender and pinning.has_teacher(job.config):
             raise UserError(
                 "${model} cannot be built again from model=.\nPass an anyrank.Task as task=, with "
                 "the teacher as an attribute."
@@ -165,7 +162,7 @@ class Arguments:
         for name, content in self._frames.items():
             if not (path := job.folder / name).exists():
                 resuming.earlier_run(job)  # It refuses a folder that belongs to something else.
-                make_folder(job.folder)
+                run_folder.make_folder(job.folder)
                 with replacing(path) as scratch:
                     try:  # A sweep's jobs share one file.
                         os.link(self._files.setdefault(name, path), scratch)
@@ -206,9 +203,9 @@ def as_held_out(given: Any, config: Node) -> Iterator[list[str]]:
 def _remove_unless_named(path: Path) -> None:
     folder = path.parent
     with suppress(OSError):
-        files = filter(Path.exists, (folder / CONFIG, folder / QUEUED))
+        files = filter(Path.exists, (folder / run_folder.CONFIG, folder / run_folder.QUEUED))
         if not any(path.name.encode() in file.read_bytes() for file in files):
             path.unlink()
-            if os.listdir(folder) == [LOCK]:
-                (folder / LOCK).unlink()
+            if os.listdir(folder) == [run_folder.LOCK]:
+                (folder / run_folder.LOCK).unlink()
             folder.rmdir()

@@ -10,8 +10,7 @@ from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
 from ..config import Job, TrainerSettings, is_within
 from ..config.compose import Composer, absolute
 from ..reports.runs import count_by_status, read_runs
-from ..runs import url_of
-from ..runs.outputs import check_folder
+from ..runs import outputs, url_of
 from .opening import EVALUATION, PROCESS_STATE, ChosenWeights, sweeps_runs
 from .rebuild import refuse_launchers
 from .start import start
@@ -59,7 +58,7 @@ def _evaluate_run(
     if url_of(chosen.folder):  # Its copy in the cache is no place for a picture.
         output = output or Path(chosen.folder.name)
     if output and output.resolve() != absolute(chosen.folder).resolve():
-        check_folder(output, "confusion.png")
+        outputs.check_folder(output, "confusion.png")
         folder = str(absolute(output))
     with evaluation_job(composer, overrides, chosen) as job:
         return start(replace(job, output=folder))

@@ -40,11 +40,10 @@ from ..loop.stored_model import (
 from ..loop.torch_settings import torch_switches
 from ..reports.plots import plot_confusion
 from ..reports.runs import add_metrics
-from ..runs import StoredRun, open_run, pinning, url_of
-from ..runs.outputs import note_written
+from ..runs import StoredRun, open_run, outputs, pinning, url_of
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
-from .predicted_columns import Blocks, OutputColumns, rows_of
+from .predictor import Blocks, OutputColumns, rows_of
 
 _MAX_CONFUSION_CLASSES = 2_000
 
@@ -127,8 +126,7 @@ def predict_split(run: StoredRun, split: str, weights: str, world: World) -> Blo
     parts.refresh(training=False)
     for module in (parts.module, model):
         module.to(world.device).eval()
-    is_batched = task.predicts_from_outputs or task.combines
-    size = eval_size_of(run, trainer) if is_batched else 1
+    size = eval_size_of(run, trainer) if task.predicts_from_outputs or task.combines else 1
     feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
     describe = OutputColumns(settings, info)
     with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
@@ -228,10 +226,10 @@ def _count_classes(matrix: Tensor, counted_split: str, split: str, scores: Score
     """By true class (rows) and predicted class (columns)."""
     pair = scores.metric_inputs
     if split == counted_split and is_pair(pair) and all(map(torch.is_tensor, pair)):
-        outputs, labels = pair[0], pair[1].flatten().long().cpu()
-        if outputs.shape == (len(labels), len(matrix)):
+        logits, labels = pair[0], pair[1].flatten().long().cpu()
+        if logits.shape == (len(labels), len(matrix)):
             known = (labels >= 0) & (labels < len(matrix))
-            cells = labels[known], outputs.argmax(1).cpu()[known]
+            cells = labels[known], logits.argmax(1).cpu()[known]
             matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
 
 
@@ -244,7 +242,7 @@ def _show_classes(matrix: Any, classes: list[str], path: Path, output: str) -> N
         path.parent.mkdir(parents=True, exist_ok=True)
         plot_confusion(matrix.numpy(), classes, path)
         if output:
-            note_written(path, path)
+            outputs.note_written(path, path)
         log.info(f"The confusion matrix is {path}")
     except OSError as error:
         log.warning(f"cannot write {path}: {error.strerror}. Choose a folder with --output.")

@@ -12,8 +12,7 @@ from ...general_util import UserError, silenced, table_lines
 from ..config.compose import Composer
 from ..loop.stored_model import stored_info
 from ..reports.tables import write_csv
-from ..runs import open_run
-from ..runs.outputs import check_csv_file
+from ..runs import open_run, outputs
 from .evaluate import evaluation_job
 from .evaluate_job import scoring_here
 from .opening import ChosenWeights
@@ -32,7 +31,7 @@ def explain(chosen: ChosenWeights, output: Path | None) -> str:
             )
         if output:
             paths = (getattr(job.settings.data, key) for key in ("path", "val_path", "test_path"))
-            check_csv_file(output, *map(Path, filter(None, paths)))
+            outputs.check_csv_file(output, *map(Path, filter(None, paths)))
         with silenced(), scoring_here(job) as scorer:
             split, samples = next(iter(scorer.splits.items()))
             rises, rows, loss = _rises(Encoding.of(table), samples, scorer, job.settings.seed)

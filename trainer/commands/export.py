@@ -37,10 +37,8 @@ from ...general_util import UserError, log
 from ...general_util.accelerator import CPU
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.tensors import digest, map_tensors, tensors_in
-from ..config import check_config, import_modules, is_set, task_kind
-from ..config.schema import TIMM
-from ..loop import timm_model
-from ..loop.huggingface import quietly
+from ..config import check_config, import_modules, is_set, schema, task_kind
+from ..loop import huggingface, timm_model
 from ..loop.stored_model import load_model, model_inputs, stored_info, untrained_model
 from ..runs import StoredRun, outputs
 from ..runs.weights import open_weights, write_weights
@@ -139,7 +137,7 @@ def _building_code(model: Any, run: StoredRun) -> str:
     node, info = run.config["model"], stored_info(run)
     own_keys = ("name", "_target_", *inspect.signature(timm_model.load).parameters)
     given = {key: node[key] for key in node if key not in own_keys}
-    if node["_target_"] != TIMM or not info.input_shape or "_target_" in str(given):
+    if node["_target_"] != schema.TIMM or not info.input_shape or "_target_" in str(given):
         return (
             f"# `model` is a new {type(model).__name__} with the run's arguments. If it draws "
             f"random constants, build it after torch.manual_seed({run.config['seed']}).\n"
@@ -247,7 +245,7 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
     _describe_outputs(getattr(model, "config", None), run, info)
     # Most of what an adapter adds is less than a step of bf16, and would be rounded away.
     is_widened = merge and any(weight.dtype.itemsize == 2 for weight in model.parameters())
-    with outputs.writing_model_folder(folder) as scratch, quietly():
+    with outputs.writing_model_folder(folder) as scratch, huggingface.quietly():
         reference = _Reference(model.float() if is_widened else model, info)
         # Buffers that no file holds may have been rounded with the weights.
         reference.is_half |= is_widened or bool(run.stored.choices.get("masters"))

@@ -5,16 +5,13 @@ A config names each as `<object CLASS>`, which `targets.build` looks up while th
 
 import copy
 import inspect
-import math
 import os
 import weakref
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils import parameters_to_vector
 from torch.utils.data import Dataset, IterableDataset
 
 from ...general_util import UserError
@@ -119,7 +116,7 @@ class Lender:
             _tied_to_original.add(self.template)
 
     def _template(self) -> nn.Module:
-        return _with_weights(self.module, partial(torch.empty_like, device="meta"))
+        return _with_weights(self.module, lambda like: torch.empty_like(like, device="meta"))
 
     def refuse_shared_weights(self, task: Any) -> None:
         _copied("task", task, seen := dict[int, Any]())
@@ -175,16 +172,16 @@ def _is_freshly_drawn(layer: Any) -> bool:
     is_plain = type(layer).__module__.startswith("torch.nn.") and not list(layer.children())
     if not (is_plain and own and hasattr(layer, "reset_parameters")) or any(map(is_lazy, own)):
         return False
-    twin, values = _copied("model", layer, _detached(layer)).cpu(), parameters_to_vector(own)
-    draws, values = [], values.cpu().abs().double()
+    twin, draws = _copied("model", layer, _detached(layer)).cpu(), []
+    values = nn.utils.parameters_to_vector(own).cpu().abs().double()
     for _ in range(count := 2 + 1000 // max(len(values), 1)):
         twin.reset_parameters()
-        draws.append(parameters_to_vector(twin.parameters()).abs().double())
+        draws.append(nn.utils.parameters_to_vector(twin.parameters()).abs().double())
     usual = torch.cat(draws)
     return bool(
         [p._version * count for p in own] == [p._version for p in twin.parameters()]
         and not draws[0].equal(draws[1])
         and all(p.numel() == 1 or p.std() > 0 for p in own)
         and values.max() < 2 * usual.max()
-        and (values.mean() / usual.mean()).log().abs() < 10 / math.sqrt(len(values))
+        and (values.mean() / usual.mean()).log().abs() < 10 / len(values) ** 0.5
     )

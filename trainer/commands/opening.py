@@ -25,13 +25,13 @@ from ..runs import (
     open_run,
     pinning,
     project,
+    saved_steps,
     trust,
     url_of,
 )
 from ..runs.bucket import fetch_weights
 from ..runs.checkpoint import DamagedCheckpoint
 from ..runs.migrate import was_written_here
-from ..runs.pinning import Inputs, differences, some_of
 from ..runs.stored_run import checksums_of_code
 from .rebuild import check_step, rebuild, rebuild_start
 
@@ -152,7 +152,7 @@ class ChosenWeights(NamedTuple):
             unfit = [n for n in changed if then[n] not in kept or (script and script[0].match(n))]
             if lost := [name for name in unfit if name in now]:
                 raise UserError(
-                    f"{some_of(lost)} has changed since {run.path} was trained, and its snapshot "
+                    f"{pinning.some_of(lost)} has changed since {run.path} was trained, and its snapshot "
                     f"cannot stand in.\nRestore the file, or {_USE_CURRENT} to use it as it is."
                 )
             # Only what the run imported comes from the snapshot: an override may name newer code.
@@ -167,7 +167,7 @@ class ChosenWeights(NamedTuple):
             _check_inputs(run, job, [group for group in groups if group not in replaced], step)
         if used:
             log.info(
-                f"The code has changed since the run ({some_of(changed)}), so its snapshot is "
+                f"The code has changed since the run ({pinning.some_of(changed)}), so its snapshot is "
                 f"used. For the code as it is now, {_USE_CURRENT}."
             )
         return job
@@ -177,22 +177,20 @@ def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None)
     """What no snapshot holds: a notebook's definitions, and the files that the config names."""
     keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
     files = pinning.files_of(job, keys, but=pinning.needed_only_to_start(run.config))
-    defined = project.definitions_of({group: run.config.get(group) for group in groups})
-    found = differences(Inputs.of_run(run, step), Inputs(code=defined.checksums, files=files))
+    nodes = {group: run.config.get(group) for group in groups}
+    now = pinning.Inputs(code=project.definitions_of(nodes).checksums, files=files)
+    found = pinning.differences(pinning.Inputs.of_run(run, step), now)
     if changed := [*found.code, *dict.fromkeys(files[key]["path"] for key in found.files)]:
         raise UserError(
-            f"{some_of(changed)} has changed since {run.path} was trained.\n"
+            f"{pinning.some_of(changed)} has changed since {run.path} was trained.\n"
             f"Restore it, or {_USE_CURRENT} to use it as it is."
         )
 
 
 def _step_of(run: StoredRun, weights: str) -> int | None:
     """None stands for the run's latest weights."""
-    if weights == "best":
-        return run.stored.best_step
-    number = Path(weights).name.removeprefix("step-")
-    is_in_run = Path(weights).parent.parent == run.path
-    return int(number) if is_in_run and number.isdecimal() else None
+    steps = {str(checkpoint_path(run.path, step)): step for step in saved_steps(run.path)}
+    return run.stored.best_step if weights == "best" else steps.get(weights)
 
 
 def _open(folder: Path, is_trusted: bool) -> StoredRun:
@@ -204,7 +202,6 @@ def _open(folder: Path, is_trusted: bool) -> StoredRun:
     if (is_trusted or trust.trusts(run)) and Path.cwd().is_relative_to(run.path.resolve()):
         sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])
     for attempt in run.stored.attempts[::-1]:
-        is_known = is_trusted or trust.trusts(run, attempt)
-        if is_known and attempt["working_dir"] not in sys.path:
+        if (is_trusted or trust.trusts(run, attempt)) and attempt["working_dir"] not in sys.path:
             sys.path.append(attempt["working_dir"])
     return replace(run, config=moved(run.config, run.path))

@@ -25,12 +25,10 @@ from ..config.data_sources import SPELLING_KEYS
 from ..loop.stored_model import borrowing_generators, stored_info
 from ..reports.runs import counted
 from ..reports.tables import inert_cell
-from ..runs import StoredRun, fetch
-from ..runs.outputs import check_csv_file, writing
+from ..runs import StoredRun, fetch, outputs
 from .evaluate_job import on_one_rank, predict_split
 from .opening import PREDICTION, PROCESS_STATE, ChosenWeights
-from .predicted_columns import Blocks, Columns
-from .predictor import Predictor, predictor_for
+from .predictor import Blocks, Columns, Predictor, predictor_for
 from .train import overridden_keys, refuse_other_keys
 
 _SPLITS = ("train", "val", "test")
@@ -49,7 +47,7 @@ def predict(
     device: str,
     keep: str | None,
 ) -> int:
-    check_csv_file(output, source := fetch(source))
+    outputs.check_csv_file(output, source := fetch(source))
     with _opened(chosen, overrides) as (run, weights):
         settings, splits = check_config(run.config), [*_SPLITS, *(stored_info(run).sizes or ())]
         is_split = str(source) in splits and (settings.data.name == "custom" or not source.exists())
@@ -106,11 +104,8 @@ def _with_all_columns(blocks: Blocks, output: Path) -> Blocks:
             yield dict.fromkeys(header, (None,) * size) | pickle.load(waiting)
 
 
-# --keep
-
-
 def _file_of_split(data: DataSettings, split: str) -> Path | None:
-    """None unless the split's samples are numbered as the rows of one file."""
+    """For --keep. None unless the split's samples are numbered as the rows of one file."""
     if any(getattr(data, name) for name in _SPLITS if name == split.partition("/")[0]):
         return None
     path = {"val": data.val_path, "test": data.test_path}.get(split) or data.path or data.labels
@@ -144,15 +139,12 @@ def _with_kept(block: Columns, kept: Columns) -> Columns:
     return columns | block
 
 
-# Writing
-
-
 def _write(blocks: Blocks, output: Path, has_arrow: bool) -> int:
     """Returns the number of rows."""
     first, count = next(blocks, None), 0  # What fails in reading is not reported as a failed write.
     if first is None:
         raise UserError("the input has no rows and no images.\nName another.")
-    with writing(output, is_named=True) as scratch, scratch.open("wb") as file:
+    with outputs.writing(output, is_named=True) as scratch, scratch.open("wb") as file:
         for block in chain([{name: [name] for name in first}, first], blocks):
             rows = zip(*(_cells(column, has_arrow) for column in block.values()), strict=True)
             file.write("\r\n".join([*map(",".join, rows), ""]).encode(errors="backslashreplace"))

@@ -1,13 +1,15 @@
 """A stored run's model, loaded once, which answers files and Python's objects by columns."""
 
+import json
 import os
+import re
 import sys
 import threading
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ from ...data.text.tokenizer import find_tokenizer, length_limit
 from ...general_util import UserError, log, silenced
 from ...general_util.accelerator import accelerator_of
 from ...general_util.tensors import in_single_precision, map_tensors, to_channels_last
-from ..config import check_config, is_set
+from ..config import Settings, check_config, is_set, task_kind
 from ..loop.stored_model import (
     borrowing_generators,
     eval_size_of,
@@ -42,10 +44,15 @@ from ..loop.stored_model import (
 )
 from ..runs import StoredRun, fetch
 from ..tasks.generating import Generation, checked_options
-from ..tasks.output_task import forward_parameters
+from ..tasks.output_task import forward_parameters, logits_of
 from .opening import PROCESS_STATE
-from .predicted_columns import Blocks, Columns, OutputColumns, joined, rows_of
 
+Columns = dict[str, Any]
+"""By name, an array or a list with a value for each sample."""
+Blocks = Iterator[Columns]
+"""Consecutive inputs' predictions, each with the column `input` first."""
+_MAX_CLASS_COLUMNS = 100
+_WHOLE_OR_TRUTH = re.compile(r"0|-?[1-9][0-9]{0,17}|true|false")
 # A table is encoded a block at a time, since one-hot inputs may be far larger than the file.
 _BLOCK_ROWS, _BLOCK_CELLS = 2**16, 2**22
 _IMAGE = str | os.PathLike | Image.Image
@@ -54,24 +61,23 @@ _SPLIT_OR_ARRAY = "Give a split's name, such as test, or a .npy array of shape [
 
 
 def predictor_for(run: StoredRun, weights: str, device: torch.device) -> "Predictor":
-    info = stored_info(run)
-    model = load_model(run, weights).to(device)
-    if info.text:
-        return TextPredictor(run, info, model, device)
-    return (TablePredictor if info.table else Predictor)(run, info, model, device)
+    if (info := stored_info(run)).text:
+        return TextPredictor(run, info, weights, device)
+    return (TablePredictor if info.table else Predictor)(run, info, weights, device)
 
 
 class Predictor:
     """For images and arrays. Other kinds of data replace `of_file` and `of_objects`."""
 
-    def __init__(self, run: StoredRun, info: DataInfo, model: Any, device: torch.device) -> None:
-        self.model, self._info, self._device = model, info, device
+    def __init__(self, run: StoredRun, info: DataInfo, weights: str, device: torch.device) -> None:
+        self.model: Any = load_model(run, weights).to(device)
+        self._info, self._device = info, device
         self._settings = settings = check_config(run.config)
         self._data, self._describe = settings.data, OutputColumns(settings, info)
         self._size = eval_size_of(run, settings.trainer)
         self._channels_last = was_channels_last(run)
         self._normalizer = normalizer_for(info, device, self._channels_last)
-        self._is_double = any(p.dtype == torch.float64 for p in model.parameters())
+        self._is_double = any(p.dtype == torch.float64 for p in self.model.parameters())
         self._transform = callable_for(settings.data, "eval_transform")
         is_built_in = str(settings.model["_target_"]).startswith("anyrank.")
         self._may_draw = bool(not is_built_in or self._transform or settings.task.get("generate"))
@@ -92,7 +98,7 @@ class Predictor:
                 stack.enter_context(PROCESS_STATE)
                 stack.enter_context(borrowing_generators(self._device))
                 accelerator_of(self._device).seed_everything(self._settings.seed)
-            columns = joined(list(self.of_objects(items)) if len(items) else [self._no_rows()])
+            columns = _joined(list(self.of_objects(items)) if len(items) else [self._no_rows()])
         if is_pandas:
             return sys.modules["pandas"].DataFrame(columns, inputs.index, copy=False)
         return rows_of({name: column.tolist() for name, column in columns.items()})
@@ -191,9 +197,7 @@ class Predictor:
                 f"the model takes {len(names)} inputs.\nSave one with np.save, and several with "
                 "np.savez(FILE.npz, a, b), in that order or under forward's names for them."
             )
-        arrays = [
-            self._as_inputs(loaded[n], source, *one) for n, one in zip(names, inputs, strict=True)
-        ]
+        arrays = [self._as_inputs(loaded[name], source, *inputs[n]) for n, name in enumerate(names)]
         if len({len(array) for array, _ in arrays}) > 1:
             raise UserError(f"the arrays in {source} differ in length.\nGive each a row a sample.")
 
@@ -208,9 +212,7 @@ class Predictor:
     ) -> tuple[np.ndarray, Any]:
         """The array in the model's shape, or as N×H×W×C pixels, and the type that it must get."""
         is_image = self._info.mean is not None
-        array = _as_batch(
-            array, source, tuple(array.shape[1:] if shape is None else shape), is_image
-        )
+        array = _as_batch(array, source, array.shape[1:] if shape is None else (*shape,), is_image)
         if not is_image or array.dtype.kind == "f":
             return array, np.float32 if is_image or dtype.startswith("float") else dtype
         if self._transform:
@@ -245,9 +247,9 @@ def _as_batch(array: np.ndarray, source: str, shape: tuple[int, ...], is_image: 
 
 
 class TablePredictor(Predictor):
-    def __init__(self, run: StoredRun, info: DataInfo, model: Any, device: torch.device) -> None:
-        super().__init__(run, info, model, device)
-        self._encoding = Encoding.of(info.table or {})
+    @cached_property
+    def _encoding(self) -> Encoding:
+        return Encoding.of(self._info.table or {})
 
     def of_file(self, source: Path) -> Blocks:
         return self._of_rows(self._encoding.open(source, self._data))
@@ -266,16 +268,16 @@ class TablePredictor(Predictor):
         size = max(min(_BLOCK_ROWS, _BLOCK_CELLS // encoding.width) // self._size, 1) * self._size
         for rows in (frame.rows[start : start + size] for start in range(0, len(frame.rows), size)):
             inputs = torch.from_numpy(encoding.inputs_of(frame, rows))
-            yield joined(list(self._answers(frame.numbers[rows], lambda at: [inputs[at]])))  # noqa: B023
+            yield _joined(list(self._answers(frame.numbers[rows], lambda at: [inputs[at]])))  # noqa: B023
 
 
 class TextPredictor(Predictor):
     """A class, an amount or a generated text for each row."""
 
-    def __init__(self, run: StoredRun, info: DataInfo, model: Any, device: torch.device) -> None:
-        super().__init__(run, info, model, device)
+    def __init__(self, run: StoredRun, info: DataInfo, weights: str, device: torch.device) -> None:
+        super().__init__(run, info, weights, device)
         self._facts = facts = info.text or {}
-        self._tokenizer: Any = find_tokenizer(self._settings, model, facts)
+        self._tokenizer: Any = find_tokenizer(self._settings, self.model, facts)
         if self._tokenizer is None:
             raise UserError(
                 "this run was trained on token ids, and has no tokenizer to read text with.\n"
@@ -284,11 +286,11 @@ class TextPredictor(Predictor):
         length = self._data.max_length or facts["max_length"]
         self._form = Format.of(facts, text=self._data.text, target=None, max_length=length)
         self._of_lines = replace(self._form, text=None, wraps_prompts=bool(facts.get("has_chats")))
-        limit = length_limit(getattr(model, "config", None), self._tokenizer)
+        limit = length_limit(getattr(self.model, "config", None), self._tokenizer)
         self._room, self._generation = max(limit or LONGEST_SAMPLE, facts["max_length"]), None
         if facts["task"] not in LABELLED:
             options = checked_options(self._settings.task.get("generate") or {})
-            self._generation = Generation(model, self._tokenizer, options, facts)
+            self._generation = Generation(self.model, self._tokenizer, options, facts)
 
     def of_file(self, source: Path) -> Blocks:
         form, data = self._form, self._data
@@ -320,7 +322,7 @@ class TextPredictor(Predictor):
             # Those of like length go together, so that little is padding.
             order = np.argsort([-len(one.sequences[0]) for one in encoded], kind="stable")
             batches = np.split(order, range(self._size, len(order), self._size))
-            found = joined([self._of_batch([encoded[n] for n in batch]) for batch in batches])
+            found = _joined([self._of_batch([encoded[n] for n in batch]) for batch in batches])
             numbers, back = np.array([row.number for row in rows]), order.argsort()
             yield {"input": numbers} | {name: column[back] for name, column in found.items()}
             count, cut = count + len(rows), cut + sum(one.is_cut for one in encoded)
@@ -346,3 +348,93 @@ def _as_cells(item: Any, names: list[str]) -> Any:
     texts = [item] if isinstance(item, str) else item
     is_texts = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
     return dict(zip(names, texts, strict=False)) if is_texts and len(texts) == len(names) else item
+
+
+class OutputColumns:
+    """From a batch's outputs to labels, probabilities and amounts, for any kind of input."""
+
+    def __init__(self, settings: Settings, info: DataInfo) -> None:
+        self._kind, self._is_text = task_kind(settings.task), bool(info.text)
+        self._classes = info.classes or []
+        self._targets = Encoding.of(info.encoding).targets if info.encoding else []
+        self._labels = _typed(self._classes)
+
+    def __call__(self, outputs: Any, size: int) -> Columns:
+        kind, classes = self._kind, self._classes
+        if kind == "custom" and not isinstance(outputs, Tensor) and not hasattr(outputs, "logits"):
+            named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
+            batches = {k: v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
+            if parts := [_numbered(f"output_{key}", batches[key]) for key in batches]:
+                return {name: part[name] for part in parts for name in part}
+        values = logits_of(outputs).cpu()
+        if size == 1 and values.shape[:1] != (1,):
+            values = values[None]  # The model has squeezed the batch's axis away.
+        flat = values.reshape(size, -1)
+        width = flat.shape[1]
+        if self._targets and not classes and width == len(self._targets):
+            return self._of_targets(flat)
+        is_of_two = len(classes) == 2 and (kind == "auto" or self._targets or self._is_text)
+        if width == 1 and (is_of_two or kind == "binary"):
+            two = classes if len(classes) == 2 else ["0", "1"]
+            return _of_classes(flat, two, _typed(two))
+        if kind == "binary":
+            return _numbered("probability", flat.sigmoid())
+        if self._is_text and width == 1:
+            return {"prediction": flat[:, 0].numpy()}
+        has_class_axis = values.dim() > 1 and values.shape[1] >= max(len(classes), 2)
+        if not classes or kind == "regression" or not has_class_axis:
+            return _numbered("output", flat)
+        if values.dim() > 2:
+            return {"labels": [json.dumps(labels) for labels in values.argmax(1).tolist()]}
+        return _of_classes(values, classes, self._labels)
+
+    def _of_targets(self, outputs: Tensor) -> Columns:
+        """Several labels, or amounts in the units of the file."""
+        columns: Columns = {}
+        for target, values in zip(self._targets, outputs.T, strict=True):
+            name = "predicted input" if target.name == "input" else target.name
+            name = "prediction" if self._is_text and len(self._targets) == 1 else name
+            if classes := target.categories:
+                found = _of_classes(values[:, None], classes, _typed(classes))
+                columns[name], columns[f"{name} probability"] = found["label"], found["probability"]
+                columns[f"probability_{name}"] = found[f"probability_{classes[1]}"]
+            else:
+                columns[name] = values.double().numpy() * target.std + target.mean
+        return columns
+
+
+def _of_classes(logits: Tensor, classes: Sequence[str], labels: np.ndarray) -> Columns:
+    """A lone logit is the second class's. The arithmetic is that of the metrics."""
+    if logits.shape[1] == 1:
+        logits = torch.cat([torch.zeros_like(logits), logits], 1)
+    if logits.shape[1] > len(labels):  # Spare outputs go by their numbers.
+        labels = np.array([*labels.tolist(), *range(len(labels), logits.shape[1])], object)
+    winners, probabilities = logits.numpy().argmax(1), logits.softmax(1).numpy()
+    columns = {"label": labels[winners]}
+    columns["probability"] = probabilities[np.arange(len(winners)), winners]
+    named = classes if len(classes) <= _MAX_CLASS_COLUMNS else ()
+    return columns | {f"probability_{name}": probabilities[:, n] for n, name in enumerate(named)}
+
+
+def _typed(classes: Sequence[str]) -> np.ndarray:
+    """Whole numbers or truth values if all are, so that in Python they equal the user's targets."""
+    values = [json.loads(name) if _WHOLE_OR_TRUTH.fullmatch(name) else name for name in classes]
+    is_typed = set(map(type, values)) in ({int}, {bool})
+    return np.array(values) if is_typed else np.array(classes, object)
+
+
+def _numbered(name: str, values: Tensor) -> Columns:
+    flat = values.reshape(len(values), -1).cpu()
+    array = (flat.float() if flat.is_floating_point() and flat.itemsize < 4 else flat).numpy()
+    return {f"{name}_{number}": column for number, column in enumerate(array.T.copy())}
+
+
+def rows_of(columns: Columns) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _joined(blocks: list[Columns]) -> dict[str, np.ndarray]:
+    def as_array(column: Any) -> np.ndarray:  # Without `object`, numpy pads texts to one length.
+        return np.array(column, object) if isinstance(column, list) else column
+
+    return {name: np.concatenate([as_array(block[name]) for block in blocks]) for name in blocks[0]}

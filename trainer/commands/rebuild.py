@@ -1,10 +1,9 @@
 """Rebuilding a step that has no checkpoint, by training a copy of the run from an earlier one."""
 
-import copy
-import math
 import os
 import shutil
 from dataclasses import dataclass, replace
+from math import isclose
 from pathlib import Path
 
 from ...general_util import JobFailed, UserError, log
@@ -26,7 +25,6 @@ from ..runs import (
 )
 from ..runs.checkpoint import DamagedCheckpoint
 from ..runs.code import with_code_of
-from ..runs.run_folder import MANIFEST, METRICS, TRAINED_SAMPLES
 from ..runs.trust import require
 from .start import start
 
@@ -109,14 +107,14 @@ class RunCopy:
         attempts = run.attempts_before(step)
         diffs = [os.path.basename(attempt.get("git_diff") or "") for attempt in attempts]
         frames = [path.name for path in run.path.glob("data-*.parquet")]
-        for name in (TRAINED_SAMPLES, *diffs, *frames):
+        for name in (run_folder.TRAINED_SAMPLES, *diffs, *frames):
             if (run.path / name).is_file():
                 shutil.copyfile(run.path / name, self.folder / name)
         for path in [*run.path.glob("code-*/"), *run.path.glob("tokenizer-*/")]:
             shutil.copytree(path, self.folder / path.name, symlinks=True)
-        lines = (run.path / METRICS).read_bytes() if (run.path / METRICS).exists() else b""
+        lines = file.read_bytes() if (file := run.path / run_folder.METRICS).exists() else b""
         end = lines.rfind(b"\n", 0, progress.metrics_bytes) + 1
-        (self.folder / METRICS).write_bytes(lines[:end])
+        (self.folder / run_folder.METRICS).write_bytes(lines[:end])
         writer = RecordWriter(self.folder, run.stored)
         writer.write_config(moved(run.config, self.folder))
         # The run may have halved its sizes only later.
@@ -143,7 +141,7 @@ class RunCopy:
             except DamagedCheckpoint as error:
                 log.warning(f"{error} An earlier one is used.")
                 continue
-            for path in [*checkpoint.files, checkpoint.path / MANIFEST]:
+            for path in [*checkpoint.files, checkpoint.path / run_folder.MANIFEST]:
                 target = self.folder / path.relative_to(self.run.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if frozen.is_shortened(path):
@@ -178,7 +176,7 @@ class RunCopy:
         """With the config, the micro-batches and the code that `step` had, on this machine."""
         attempt, cut = self.run.attempt(step), None
         kept = {key: node for key, node in attempt.get("settings", {}).items() if key in _SETTINGS}
-        config = copy.deepcopy(moved(self.run.config | kept | {"logger": None}, self.folder))
+        config = moved(self.run.config | kept | {"logger": None}, self.folder)
         config["trainer"] |= {key: attempt[key] for key in _CHOICES if key in attempt}
         config["trainer"] |= {"plot": False, "profile": False, "keep_checkpoints": 1}
         config["engine"]["name"] = attempt.get("engine", config["engine"]["name"])
@@ -197,10 +195,8 @@ class RunCopy:
     def first_difference(self) -> int | None:
         """The first step whose logged training loss the copy does not repeat."""
         logged, repeated = map(run_folder.logged_losses, (self.run.path, self.folder))
-        for step, loss in repeated.items():
-            if step in logged and not math.isclose(loss, logged[step], rel_tol=1e-6):
-                return step
-        return None
+        steps = (step for step in repeated if step in logged)
+        return next((n for n in steps if not isclose(repeated[n], logged[n], rel_tol=1e-6)), None)
 
 
 def on_this_machine(dist: Node, ranks: int) -> Node:

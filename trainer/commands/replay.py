@@ -9,8 +9,7 @@ from pathlib import Path
 from ...general_util import JobFailed, UserError, log
 from ..config import Job, import_modules
 from ..config.compose import absolute
-from ..runs import checkpoint_path, fetch, open_checkpoint, resuming
-from ..runs.outputs import check_folder
+from ..runs import checkpoint_path, fetch, open_checkpoint, outputs, resuming
 from .opening import to_train
 from .rebuild import RunCopy, check_step
 from .start import start
@@ -28,7 +27,7 @@ def replay(folder: Path, step: int, output: Path | None, code: str, trust: bool)
         output = absolute(output or f"replay-{run.path.name}-{step}")
         if output.resolve() == run.path.resolve():
             raise UserError("--output is the run's own folder.\nName another.")
-        check_folder(output, "samples.csv", "samples.png")
+        outputs.check_folder(output, "samples.csv", "samples.png")
         if code != "run":
             resuming.warn_of_changed_code(run, Job("train", run.config), step)
         fetch(run.path, step - 1)
@@ -60,8 +59,7 @@ def _matches_log(copy: RunCopy, step: int, loss: float | None) -> bool | None:
     logged = {line["step"]: line.get("train/loss") for line in run.history() if "lr" in line}
     end = min((other for other in logged if other >= step), default=None)
     if end is None:  # A loss that is not finite is never logged: the run fails at its step.
-        has_failed_here = run.status == "failed" and run.stored.step == step
-        return True if has_failed_here and loss is None else None
+        return True if loss is None and run.status == "failed" and run.stored.step == step else None
     expected = logged[end]
     if expected is None or step in (run.config["trainer"].get("skip_steps") or ()):
         return None

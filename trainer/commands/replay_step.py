@@ -23,9 +23,8 @@ from ..loop.evaluation import totals_of
 from ..loop.parts import TrainingParts
 from ..loop.torch_settings import torch_switches
 from ..reports.tables import write_csv
-from ..runs import finite_or_none, open_run, pinning
+from ..runs import finite_or_none, open_run, outputs, pinning
 from ..runs.checkpoint import newest_usable
-from ..runs.outputs import writing
 from ..tasks.task import means_of
 
 _SHOWN_SAMPLES, _SHOWN_LAYERS, _MAX_SHEET_IMAGES = 10, 15, 256
@@ -66,7 +65,7 @@ def run_replay(job: Job, world: World) -> int:
     loss = means_of(parts.engine.task, totals).get("loss", 0.0)
     total = totals.get("loss", 0) + parts.progress.unlogged.get("loss", 0)
     count = totals.get("loss/count", 0) + parts.progress.unlogged.get("loss/count", 0)
-    by_rank = world.gather(map_tensors(Tensor.cpu, _samples(parts, batch, watch.losses)))
+    by_rank = world.gather(map_tensors(Tensor.cpu, _samples(parts, batch, watch)))
     samples = [sample for of_rank in by_rank for sample in of_rank]
     if world.rank > 0:
         return 0
@@ -95,11 +94,11 @@ class _Watch:
     """Notes each micro-batch's losses, each layer's gradient norm, and the first bad output."""
 
     def __init__(self, engine: Engine) -> None:
-        self.losses: dict[int, Tensor] = {}
+        self.losses: dict[int, dict[str | None, Tensor]] = {}
+        """By micro-batch, and then by phase."""
         self.norms: dict[str, float] = {}
         self._engine, self._first_bad_module = engine, ""
         engine.watchers.append(self._note_losses)
-        self._seen: set[tuple[str | None, int]] = set()
         for update in engine.updates:
             update.watchers.append(self._note_gradients)
         for name, module in engine.model.named_modules():
@@ -108,10 +107,9 @@ class _Watch:
     @contextmanager
     def _note_losses(self, _step: int, call: StepCall) -> Iterator[None]:
         yield
-        phase, number = self._engine.update.plan.phase, call.part.span.number
-        if hasattr(call, "scores") and (phase, number) not in self._seen:
-            self._seen.add((phase, number))  # Each phase's first pass counts.
-            self.losses[number] = self.losses.get(number, 0) + call.scores.loss.detach()
+        if hasattr(call, "scores"):  # Each phase's first pass counts.
+            by_phase = self.losses.setdefault(call.part.span.number, {})
+            by_phase.setdefault(self._engine.update.plan.phase, call.scores.loss.detach())
 
     def _note_gradients(self) -> None:
         for name, parameter in self._engine.state.parameters.items():
@@ -139,14 +137,14 @@ def _is_finite(value: Any) -> bool:
     return all(bool(t.isfinite().all()) for t in tensors_in(value) if t.is_floating_point())
 
 
-def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> list[_Sample]:
+def _samples(parts: TrainingParts, batch: Batch, watch: _Watch) -> list[_Sample]:
     task, indices, samples = parts.engine.task, parts.feed.indices_of(batch.step), []
     for part in (part for part in batch.parts if not part.span.is_filler):
-        terms = losses.get(part.span.number)
+        terms = sum(watch.losses.get(part.span.number, {}).values())
         for row in range(part.size):
             sample = _row_of(part.data, row, part.size)
             loss = None
-            if terms is not None and terms.shape[:1] == (part.size,):
+            if isinstance(terms, Tensor) and terms.shape[:1] == (part.size,):
                 count = task.units_in_sample(sample)
                 loss = float(terms[row].sum()) / count if count else 0.0
             images = (t[0] for t in tensors_in(sample) if t.dim() == 4 and t.shape[1] in (1, 3))
@@ -180,6 +178,6 @@ def _write_files(samples: list[_Sample], folder: Path) -> None:
         values -= values.amin((1, 2, 3), keepdim=True)
         values /= values.amax((1, 2, 3), keepdim=True).clamp(min=1e-12)
         sheet = as_picture(grid_of((values * 255).byte()).permute(1, 2, 0).numpy())
-        with writing(folder / "samples.png") as scratch:
+        with outputs.writing(folder / "samples.png") as scratch:
             sheet.convert("RGB").save(scratch, "png")
     log.info(f"All samples, the worst first, are in {folder}")
