@@ -98,15 +98,12 @@ class Predictor:
                 stack.enter_context(PROCESS_STATE)
                 stack.enter_context(borrowing_generators(self._device))
                 accelerator_of(self._device).seed_everything(self._settings.seed)
-            columns = _joined(list(self.of_objects(items)) if len(items) else [self._no_rows()])
+            columns = (
+                _joined(list(self.of_objects(items))) if len(items) else {"input": np.arange(0)}
+            )
         if is_pandas:
             return sys.modules["pandas"].DataFrame(columns, inputs.index, copy=False)
         return rows_of({name: column.tolist() for name, column in columns.items()})
-
-    def _no_rows(self) -> Columns:
-        """The columns that any input would get."""
-        columns = self._describe(torch.zeros(1, self._info.num_outputs or 1), 1)
-        return {"input": np.arange(0)} | {name: column[:0] for name, column in columns.items()}
 
     def of_file(self, source: Path) -> Blocks:
         """For an array or an archive of them, an image, or a folder or a table of images."""
@@ -311,9 +308,6 @@ class TextPredictor(Predictor):
                 form, names = self._of_lines, []
             items = [_as_cells(item, names or ["text"]) for item in items]
         return self._of_rows(rows_in_memory(items, self._data, names or _TEXT_COLUMNS), form)
-
-    def _no_rows(self) -> Columns:
-        return {"input": [], "prediction": []} if self._generation else super()._no_rows()
 
     def _of_rows(self, file: Rows, form: Format) -> Blocks:
         encoder, count, cut = Encoder(self._tokenizer, form), 0, 0

@@ -120,7 +120,7 @@ def test_python_gives_the_commands_answers_for_a_table(reference, predict, capsy
         random.getstate(),
     )
     assert capsys.readouterr() == ("", "")
-    assert run.predict([]) == [] and list(run.predict(frame[:0])) == list(expected)
+    assert run.predict([]) == [] and run.predict(frame[:0]).empty
     assert len(run.predict([dict.fromkeys(NEW), rows[0]])) == 2
     for wrong, message in (
         ([rows[0], rows[1] | {"age": "old"}], "row 2 of the column 'age'"),
