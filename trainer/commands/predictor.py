@@ -301,12 +301,10 @@ class TextPredictor(Predictor):
         return self._of_rows(form.read(source, data), form)
 
     def of_objects(self, items: Any) -> Blocks:
-        """A text counts as a line of a .txt file, and a tuple as the cells of data.text."""
+        """A text counts as a line of a .txt file."""
         form, names = self._form, as_list(self._data.text)
-        if isinstance(items, list):
-            if not names[1:] and all(isinstance(item, str) for item in items):
-                form, names = self._of_lines, []
-            items = [_as_cells(item, names or ["text"]) for item in items]
+        if isinstance(items, list) and not names[1:] and all(isinstance(x, str) for x in items):
+            form, names, items = self._of_lines, [], [{"text": text} for text in items]
         return self._of_rows(rows_in_memory(items, self._data, names or _TEXT_COLUMNS), form)
 
     def _of_rows(self, file: Rows, form: Format) -> Blocks:
@@ -336,12 +334,6 @@ class TextPredictor(Predictor):
         batch = Padding(blank)([{"input_ids": ids, "token_type_ids": e.types} for ids, e in pairs])
         outputs = self.model(**{k: v.to(self._device) for k, v in batch.items() if k != "labels"})
         return self._describe(outputs, len(inputs))
-
-
-def _as_cells(item: Any, names: list[str]) -> Any:
-    texts = [item] if isinstance(item, str) else item
-    is_texts = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
-    return dict(zip(names, texts, strict=False)) if is_texts and len(texts) == len(names) else item
 
 
 class OutputColumns:

@@ -225,9 +225,15 @@ def test_python_gives_the_commands_answers_for_text(train, predict, tmp_path, te
     expected, val = predict(run.path, path), predict(run.path, "val", "--keep=y")
     assert_same(val.drop(columns="y"), expected.iloc[val.input].reset_index(drop=True))
     assert list(val.y) == [rows[n]["y"] for n in val.input]
-    texts = [row["first"] if text == "first" else (row["first"], row["second"]) for row in rows]
-    for inputs in (rows, texts, pd.DataFrame(rows)):
+    for inputs in (rows, pd.DataFrame(rows)):
         assert_same(run.predict(inputs), expected)
+    texts = [row["first"] for row in rows]
+    if text == "first":
+        assert_same(run.predict(texts), expected)
+    else:
+        for inputs in (texts, list(zip(texts, texts, strict=True))):
+            with pytest.raises(UserError, match="row 1"):
+                run.predict(inputs)
     with pytest.raises(UserError, match="row 2"):
         run.predict([rows[0], {"other": "a", "more": "b"}])
 
