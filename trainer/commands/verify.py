@@ -34,45 +34,14 @@ _CLAIMS = {
 Event = dict[str, Any]
 """A line of a run's trace. A check returns the first that differs: its step, stage and name."""
 _STAGES = {"data": "data", "forward": "forward pass", "loss": "forward pass", "update": "update"}
-_UNSEEDED = (
-    "an unseeded generator, such as np.random.default_rng() or a torch.Generator of its own. Draw "
-    "from the global generators of torch, NumPy or random, which anyrank seeds"
-)
-_OUTSIDE = "state outside state_dict"
 _CAUSES = {
-    ("repeat", "data"): _UNSEEDED,
-    ("repeat", "forward"): f"{_UNSEEDED}. On a GPU, also set trainer.deterministic=true",
-    ("repeat", "loss"): _UNSEEDED,
-    ("repeat", "update"): (
-        "a backward kernel that is not deterministic (set trainer.deterministic=true), or an "
-        "unseeded generator in the optimizer or in a callback"
-    ),
-    ("resume", "data"): (
-        f"{_OUTSIDE}: the dataset, a transform or the collate function has a counter or a seeded "
-        "generator of its own. Make each sample depend on its index and the global generators alone"
-    ),
-    ("resume", "forward"): (
-        f"{_OUTSIDE}, such as a counter in a plain attribute. Keep it in a buffer, or define "
-        "get_extra_state and set_extra_state"
-    ),
-    ("resume", "loss"): f"{_OUTSIDE}, in the task. Keep it in a buffer of the model",
-    ("resume", "update"): f"{_OUTSIDE}, in the optimizer or in a callback",
-    ("micro_batches", "data"): (
-        "a collate function that mixes samples or draws at random, which it does per micro-batch. "
-        "Keep trainer.micro_batch_size fixed"
-    ),
-    ("micro_batches", "forward"): (
-        "a layer that mixes the samples of a micro-batch, or that changes with each call. Move "
-        "what needs the whole batch into the combine of an anyrank.Task"
-    ),
-    ("micro_batches", "update"): (
-        "a loss that mixes samples without combine, or a mean over tokens or pixels without count. "
-        "Define those on an anyrank.Task"
-    ),
-    ("ranks", "data"): "a dataset whose samples depend on the rank, or on what was read before",
-    ("ranks", "forward"): "a layer that changes with each call, or that asks for its rank",
-    ("ranks", "loss"): "a task that changes with each call, or that talks to other ranks itself",
-    ("ranks", "update"): "code that reduces or scales gradients across ranks itself",
+    "repeat": "an unseeded generator, such as np.random.default_rng(). Draw from the global ones "
+    "of torch, NumPy or random, which anyrank seeds. On a GPU, set trainer.deterministic=true",
+    "resume": "state outside state_dict, such as a counter or a generator in a plain attribute. "
+    "Keep it in a buffer of the model, and make each sample depend on its index alone",
+    "micro_batches": "a collate function or a layer that mixes samples or draws at random, a loss "
+    "that mixes samples without combine, or a mean without count. An anyrank.Task defines those",
+    "ranks": "code that changes with each call, asks for its rank, or talks to other ranks itself",
 }
 
 
@@ -91,7 +60,7 @@ def verify(composer: Composer, overrides: list[str]) -> int:
             try:
                 problem = (event := getattr(checks, name)()) and (
                     f"The {_STAGES[event['stage']]} differed first, at step {event['step']}, in "
-                    f"{event['name']}.\n    The likely cause is {_CAUSES[name, event['stage']]}."
+                    f"{event['name']}.\n    The likely cause is {_CAUSES[name]}."
                 )
             except JobFailed as failure:
                 if failure.status == INTERRUPTED:
