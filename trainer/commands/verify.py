@@ -28,7 +28,8 @@ _STEPS, _INTERRUPTED_AT = 4, 2
 _CLAIMS = {
     "repeat": "The same command gives the same bits.",
     "resume": "A resumed run gives the same bits.",
-    "micro_batches": "The micro-batch size does not matter.",
+    "micro_batches": "The micro-batch size does not matter. BatchNorm, dropout, other draws and "
+    "data.batch_transform depend on it by nature, so they are held still.",
     "ranks": "The number of ranks does not matter.",
 }
 Event = dict[str, Any]
@@ -69,9 +70,7 @@ def verify(composer: Composer, overrides: list[str]) -> int:
             if problem and verdicts.get("repeat") is False:
                 problem = "This cannot hold until the experiment repeats."
             verdicts[name] = problem is None
-            log.info(f"{'FAILS' if problem else 'holds'}  {claim}")
-            for remark in filter(None, [problem, checks.remarks.get(name)]):
-                log.info(f"    {remark}")
+            log.info(f"FAILS  {claim}\n    {problem}" if problem else f"holds  {claim}")
     print(json.dumps(verdicts))
     return 0 if all(verdicts.values()) else FAILED
 
@@ -81,7 +80,6 @@ class _Checks:
 
     def __init__(self, config: Node, scratch: Path, server: ForkServer) -> None:
         self._scratch, self._server = scratch, server
-        self.remarks: dict[str, str] = {}
         settings = check_config(config)
         dist, self._batch_size = settings.dist, settings.trainer.batch_size
         self._replica = dist.tensor_parallel * dist.pipeline_parallel
@@ -145,14 +143,6 @@ class _Checks:
             config = self._showing_gradients(micro_batch_size)
             config["data"] = config["data"] | {"batch_transform": None}
             folders.append(self.train(name, config, 1, holds_still=True, keeps_update=True))
-        held = {event["name"] for event in _read_trace(folders[0]) if event["stage"] == "held"}
-        if (self.usual["data"].get("batch_transform") or {}).get("_target_"):
-            held.add("data.batch_transform")
-        if held:
-            self.remarks["micro_batches"] = (
-                "BatchNorm sees a micro-batch of the size that you set, and dropout and other "
-                f"draws follow the cut, so these were held still: {', '.join(sorted(held))}."
-            )
         difference = _unequal_update(*folders)
         return difference and (_first_unequal_rows(*folders) or difference)
 

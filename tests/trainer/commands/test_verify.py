@@ -20,7 +20,7 @@ def verified(spawn, overrides, status):
 def test_a_model_with_batch_norm_passes(spawn, tmp_path):
     output, verdicts = verified(spawn, [*SMALL, "model=pyramidnet", "model.depth=8"], 0)
     assert verdicts == dict.fromkeys(CHECKS, True)
-    assert "held still: BatchNorm2d" in output
+    assert re.search("BatchNorm.* held still", output)
     assert not list(tmp_path.iterdir())
 
 
