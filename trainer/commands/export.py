@@ -295,10 +295,9 @@ def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(facts["pad_token_id"])
     if facts.get("task") in LABELLED:  # A language model reads more than it was trained on.
         tokenizer.model_max_length = facts["max_length"]
-    if facts.get("task") in (*LABELLED, "seq2seq"):
-        cutting = f"truncation=True, max_length={facts['max_length']}"
-        return tokenizer, f" The tokenizer is there too. The run has called it with {cutting}."
-    return tokenizer, " The tokenizer is there too."
+    cutting = f" The run has called it with truncation=True, max_length={facts.get('max_length')}."
+    is_cut = facts.get("task") in (*LABELLED, "seq2seq")
+    return tokenizer, f" The tokenizer is there too.{cutting if is_cut else ''}"
 
 
 def _reading(tokenizer: Any) -> tuple[Any, ...]:

@@ -152,8 +152,8 @@ class ChosenWeights(NamedTuple):
             unfit = [n for n in changed if then[n] not in kept or (script and script[0].match(n))]
             if lost := [name for name in unfit if name in now]:
                 raise UserError(
-                    f"{pinning.some_of(lost)} has changed since {run.path} was trained, and its snapshot "
-                    f"cannot stand in.\nRestore the file, or {_USE_CURRENT} to use it as it is."
+                    f"{pinning.some_of(lost)} has changed since {run.path} was trained, and its "
+                    f"snapshot cannot stand in.\nRestore it, or {_USE_CURRENT} to use it as it is."
                 )
             # Only what the run imported comes from the snapshot: an override may name newer code.
             job = code.with_snapshot(job, snapshot, only=then) if snapshot else job
@@ -167,8 +167,8 @@ class ChosenWeights(NamedTuple):
             _check_inputs(run, job, [group for group in groups if group not in replaced], step)
         if used:
             log.info(
-                f"The code has changed since the run ({pinning.some_of(changed)}), so its snapshot is "
-                f"used. For the code as it is now, {_USE_CURRENT}."
+                f"The code has changed since the run ({pinning.some_of(changed)}), so its snapshot "
+                f"is used. For the code as it is now, {_USE_CURRENT}."
             )
         return job
 

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +34,7 @@ from ...general_util import UserError, log, silenced
 from ...general_util.accelerator import accelerator_of
 from ...general_util.tensors import in_single_precision, map_tensors, to_channels_last
 from ..config import Settings, check_config, is_set, task_kind
-from ..loop.stored_model import (
-    borrowing_generators,
-    eval_size_of,
-    load_model,
-    model_inputs,
-    stored_info,
-    was_channels_last,
-)
+from ..loop import stored_model
 from ..runs import StoredRun, fetch
 from ..tasks.generating import Generation, checked_options
 from ..tasks.output_task import forward_parameters, logits_of
@@ -61,7 +54,7 @@ _SPLIT_OR_ARRAY = "Give a split's name, such as test, or a .npy array of shape [
 
 
 def predictor_for(run: StoredRun, weights: str, device: torch.device) -> "Predictor":
-    if (info := stored_info(run)).text:
+    if (info := stored_model.stored_info(run)).text:
         return TextPredictor(run, info, weights, device)
     return (TablePredictor if info.table else Predictor)(run, info, weights, device)
 
@@ -70,12 +63,12 @@ class Predictor:
     """For images and arrays. Other kinds of data replace `of_file` and `of_objects`."""
 
     def __init__(self, run: StoredRun, info: DataInfo, weights: str, device: torch.device) -> None:
-        self.model: Any = load_model(run, weights).to(device)
+        self.model: Any = stored_model.load_model(run, weights).to(device)
         self._info, self._device = info, device
         self._settings = settings = check_config(run.config)
         self._data, self._describe = settings.data, OutputColumns(settings, info)
-        self._size = eval_size_of(run, settings.trainer)
-        self._channels_last = was_channels_last(run)
+        self._size = stored_model.eval_size_of(run, settings.trainer)
+        self._channels_last = stored_model.was_channels_last(run)
         self._normalizer = normalizer_for(info, device, self._channels_last)
         self._is_double = any(p.dtype == torch.float64 for p in self.model.parameters())
         self._transform = callable_for(settings.data, "eval_transform")
@@ -96,7 +89,7 @@ class Predictor:
             # A model that samples gives the same answers each time, and moves no generator.
             if self._may_draw:
                 stack.enter_context(PROCESS_STATE)
-                stack.enter_context(borrowing_generators(self._device))
+                stack.enter_context(stored_model.borrowing_generators(self._device))
                 accelerator_of(self._device).seed_everything(self._settings.seed)
             columns = (
                 _joined(list(self.of_objects(items))) if len(items) else {"input": np.arange(0)}
@@ -185,7 +178,7 @@ class Predictor:
                 f"cannot read {source} as an array of numbers: {error}\nGive samples of one shape. "
                 "Images of any size may be files or, in Python, PIL images."
             ) from error
-        inputs = model_inputs(self._info) or [(None, self._info.input_dtype)]
+        inputs = stored_model.model_inputs(self._info) or [(None, self._info.input_dtype)]
         names = list(forward_parameters(self.model))[: len(inputs)]
         if len(names) < len(inputs) or not set(names) <= set(loaded):
             names = [f"arr_{n}" for n in range(len(inputs))] if inputs[1:] else [""]
@@ -276,10 +269,7 @@ class TextPredictor(Predictor):
         self._facts = facts = info.text or {}
         self._tokenizer: Any = find_tokenizer(self._settings, self.model, facts)
         if self._tokenizer is None:
-            raise UserError(
-                "this run was trained on token ids, and has no tokenizer to read text with.\n"
-                "Add data.tokenizer=NAME"
-            )
+            raise UserError("this run has no tokenizer to read text with.\nAdd data.tokenizer=NAME")
         length = self._data.max_length or facts["max_length"]
         self._form = Format.of(facts, text=self._data.text, target=None, max_length=length)
         self._of_lines = replace(self._form, text=None, wraps_prompts=bool(facts.get("has_chats")))
@@ -343,7 +333,6 @@ class OutputColumns:
         self._kind, self._is_text = task_kind(settings.task), bool(info.text)
         self._classes = info.classes or []
         self._targets = Encoding.of(info.encoding).targets if info.encoding else []
-        self._labels = _typed(self._classes)
 
     def __call__(self, outputs: Any, size: int) -> Columns:
         kind, classes = self._kind, self._classes
@@ -361,8 +350,7 @@ class OutputColumns:
             return self._of_targets(flat)
         is_of_two = len(classes) == 2 and (kind == "auto" or self._targets or self._is_text)
         if width == 1 and (is_of_two or kind == "binary"):
-            two = classes if len(classes) == 2 else ["0", "1"]
-            return _of_classes(flat, two, _typed(two))
+            return _of_classes(flat, classes if len(classes) == 2 else ("0", "1"))
         if kind == "binary":
             return _numbered("probability", flat.sigmoid())
         if self._is_text and width == 1:
@@ -372,7 +360,7 @@ class OutputColumns:
             return _numbered("output", flat)
         if values.dim() > 2:
             return {"labels": [json.dumps(labels) for labels in values.argmax(1).tolist()]}
-        return _of_classes(values, classes, self._labels)
+        return _of_classes(values, classes)
 
     def _of_targets(self, outputs: Tensor) -> Columns:
         """Several labels, or amounts in the units of the file."""
@@ -381,7 +369,7 @@ class OutputColumns:
             name = "predicted input" if target.name == "input" else target.name
             name = "prediction" if self._is_text and len(self._targets) == 1 else name
             if classes := target.categories:
-                found = _of_classes(values[:, None], classes, _typed(classes))
+                found = _of_classes(values[:, None], classes)
                 columns[name], columns[f"{name} probability"] = found["label"], found["probability"]
                 columns[f"probability_{name}"] = found[f"probability_{classes[1]}"]
             else:
@@ -389,11 +377,13 @@ class OutputColumns:
         return columns
 
 
-def _of_classes(logits: Tensor, classes: Sequence[str], labels: np.ndarray) -> Columns:
+def _of_classes(logits: Tensor, classes: Sequence[str]) -> Columns:
     """A lone logit is the second class's. The arithmetic is that of the metrics."""
     if logits.shape[1] == 1:
         logits = torch.cat([torch.zeros_like(logits), logits], 1)
-    if logits.shape[1] > len(labels):  # Spare outputs go by their numbers.
+    if logits.shape[1] > len(
+        labels := _typed(tuple(classes))
+    ):  # Spare outputs go by their numbers.
         labels = np.array([*labels.tolist(), *range(len(labels), logits.shape[1])], object)
     winners, probabilities = logits.numpy().argmax(1), logits.softmax(1).numpy()
     columns = {"label": labels[winners]}
@@ -402,7 +392,8 @@ def _of_classes(logits: Tensor, classes: Sequence[str], labels: np.ndarray) -> C
     return columns | {f"probability_{name}": probabilities[:, n] for n, name in enumerate(named)}
 
 
-def _typed(classes: Sequence[str]) -> np.ndarray:
+@lru_cache
+def _typed(classes: tuple[str, ...]) -> np.ndarray:
     """Whole numbers or truth values if all are, so that in Python they equal the user's targets."""
     values = [json.loads(name) if _WHOLE_OR_TRUTH.fullmatch(name) else name for name in classes]
     is_typed = set(map(type, values)) in ({int}, {bool})
