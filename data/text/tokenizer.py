@@ -5,14 +5,12 @@ import importlib
 import inspect
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...general_util import UserError, json_sha256, replacing
-from ...general_util.distributed.world import World
 from ...trainer.config import DataSettings, Node, Settings, is_set
 from ...trainer.config.schema import HUGGINGFACE
 from ...trainer.config.secrets import revealed
@@ -26,8 +24,6 @@ _OFFSET_POSITIONS = (
     *("data2vec-text", "ibert", "longformer", "luke", "mpnet", "esm", "markuplm"),
 )
 _MAX_DEPTH, _MAX_ITEMS = 5, 64
-_received: dict[str, dict[Path, bytes]] = {}
-"""The files of a run's copy, for a rank that does not see the run's folder."""
 
 
 def require(package: str) -> Any:
@@ -136,25 +132,8 @@ def stored_tokenizer(settings: Settings, facts: Node) -> Any:
     if "tokenizer" not in facts or given not in (None, facts.get("tokenizer_name", given)):
         return None
     options = {"trust_remote_code": source[1]["trust_remote_code"]} if source else {}
-    if (folder := _folder_of_copy(settings, facts)).is_dir():
-        return _load(str(folder), options)
-    if folder.name not in _received:
-        return None
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, content in _received[folder.name].items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(content)
-        return _load(scratch, options)
-
-
-def share_tokenizer(settings: Settings, data: Node | None, world: World) -> None:
-    """Collective. Sends the copy to the ranks that do not see it. `data` is that of run.json."""
-    if "tokenizer" in (facts := (data or {}).get("text") or {}):
-        folder = _folder_of_copy(settings, facts)
-        if (seen := world.gather(folder.is_dir()))[0] and not all(seen):
-            files = [path for path in folder.rglob("*") if path.is_file() and world.rank == 0]
-            contents = {path.relative_to(folder): path.read_bytes() for path in files}
-            _received[folder.name] = world.broadcast(contents)
+    folder = _folder_of_copy(settings, facts)
+    return _load(str(folder), options) if folder.is_dir() else None
 
 
 def keep_tokenizer(settings: Settings, facts: Node | None) -> None:

@@ -3,7 +3,6 @@
 import datetime
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,8 +17,6 @@ from anyrank.data.tables.labels import fits_head
 from anyrank.data.text import source as text
 from anyrank.data.text import tokenizer
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.runs.stored_run import open_run
 from tests import chats
 from tests.chats import BOS, by_hand, chat, chat_rows, ids, on_text, word, write_rows
 from tests.data.text.test_text import (
@@ -255,14 +252,7 @@ def test_a_run_keeps_its_tokenizer_and_its_date(train, base, tmp_path, monkeypat
     assert run_command("resume", tmp_path / "resumed") == 0
     assert_identical(tmp_path / "resumed", run.path)
     assert predicted(run, path) == said
-    # On a node that does not see the run's folder.
-    monkeypatch.setattr(tokenizer, "_received", {})
-    settings, data = check_config(open_run(run.path).config), run.record["data"]
-    nodes = SimpleNamespace(rank=0, gather=lambda seen: [seen, False], broadcast=lambda sent: sent)
-    tokenizer.share_tokenizer(replace(settings, run_dir=str(run.path)), data, nodes)
     shutil.rmtree(next(run.path.glob("tokenizer-*")))
-    assert "strftime_now" in tokenizer.find_tokenizer(settings, None, data["text"]).chat_template
-    tokenizer._received.clear()
     with pytest.raises(UserError, match="is not the one that the run began with"):
         predicted(run, path)
 
