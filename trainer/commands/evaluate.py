@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ...general_util import UserError, log, silenced
+from ...general_util import JobFailed, UserError, log, print_error, silenced
+from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
 from ..config import Job, TrainerSettings, is_within
 from ..config.compose import Composer, absolute
 from ..reports.runs import count_by_status, read_runs
@@ -26,7 +27,7 @@ _RESET = ("device", "threads", "max_eval_batches", "bitwise", "compile", "activa
 def evaluate(
     composer: Composer, overrides: list[str], chosen: ChosenWeights, output: Path | None
 ) -> int:
-    """For a sweep's folder, it scores each finished run."""
+    """For a sweep's folder, it scores each finished run. One that fails does not stop the rest."""
     if not (folders := sweeps_runs(chosen.folder, chosen.weights)):
         return _evaluate_run(composer, overrides, chosen, output)
     refuse_launchers()
@@ -34,12 +35,20 @@ def evaluate(
     if not (finished := [run.path for run in runs if run.status == "finished"]):
         raise UserError(f"no run in {chosen.folder} has finished.\nName one, with --weights last.")
     log.info(f"Scoring the finished runs of {chosen.folder}: {count_by_status(runs)}.")
+    statuses = []
     for folder in finished:
         log.info(f"\n{folder.name}")
-        place = output and output / folder.name
-        if status := _evaluate_run(composer, overrides, chosen._replace(folder=folder), place):
-            return status
-    return 0
+        try:
+            one, place = chosen._replace(folder=folder), output and output / folder.name
+            statuses.append(_evaluate_run(composer, overrides, one, place))
+        except JobFailed as failure:
+            statuses.append(failure.status)
+        except UserError as error:
+            print_error(str(error))
+            statuses.append(MISTAKE)
+        if statuses[-1] == INTERRUPTED:
+            break
+    return max(statuses)
 
 
 def _evaluate_run(

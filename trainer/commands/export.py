@@ -54,11 +54,10 @@ _DIFFERS = "loaded back, the export is not the run's model"
 _BATCH_SIZES, _MAX_BATCH_SIZE, _TOKENS = (1, 3, 9), 256, 8
 _COLUMNS, _IMAGES = "columns.json", "images.json"
 _ONNX_PACKAGES = "onnx onnxscript onnxruntime"
-_LOADING = {
-    "pt2": f'import torch\nmodel = torch.export.load("{PATH}").module()',
-    "onnx": f"""import onnxruntime
-model = onnxruntime.InferenceSession("{PATH}", providers=["CPUExecutionProvider"])""",
-}
+_ONNX_RUNTIME = f"""import onnxruntime
+model = onnxruntime.InferenceSession("{PATH}", providers=["CPUExecutionProvider"])"""
+# On a CPU, onnxruntime lacks many kernels for other types than float32.
+_ONNX_EVALUATOR = f'import onnx.reference\nmodel = onnx.reference.ReferenceEvaluator("{PATH}")'
 # load_state_dict has no place for a buffer that is None until training fills it.
 _FILLING = """for name in weights.keys() - model.state_dict().keys():
     owner, _, buffer = name.rpartition(".")
@@ -172,16 +171,22 @@ def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple["
     reference = _Reference(model, info, [*_BATCH_SIZES, *beyond_limits], kind == "onnx")
     if not reference.batches:
         raise UserError(f"the model gives no numbers for random inputs to check by.\n{advice}")
+    code = f'import torch\nmodel = torch.export.load("{PATH}").module()'
+    if kind == "onnx":
+        is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+        code = _ONNX_RUNTIME if is_float32 else _ONNX_EVALUATOR
     del model
 
     def run_onnx(*inputs: Tensor) -> list[Tensor]:
-        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+        from onnx_ir.tensor_adapters import TorchTensor  # Unlike Tensor.numpy, it takes bf16.
+
+        feed = {name: TorchTensor(x).numpy() for name, x in zip(names, inputs, strict=True)}
         return [torch.from_numpy(output.astype("float64")) for output in loaded.run(None, feed)]
 
     with _refusing_on_failure(advice):
-        loaded = _run_code(_LOADING[kind], path)["model"]
+        loaded = _run_code(code, path)["model"]
         reference.compare(loaded if kind == "pt2" else run_onnx)
-    return reference, _LOADING[kind]
+    return reference, code
 
 
 def _trace(

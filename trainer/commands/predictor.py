@@ -91,12 +91,15 @@ class Predictor:
                 stack.enter_context(PROCESS_STATE)
                 stack.enter_context(stored_model.borrowing_generators(self._device))
                 accelerator_of(self._device).seed_everything(self._settings.seed)
-            columns = (
-                _joined(list(self.of_objects(items))) if len(items) else {"input": np.arange(0)}
-            )
+            columns = _joined(list(self.of_objects(items)) if len(items) else [self._no_rows()])
         if is_pandas:
             return sys.modules["pandas"].DataFrame(columns, inputs.index, copy=False)
         return rows_of({name: column.tolist() for name, column in columns.items()})
+
+    def _no_rows(self) -> Columns:
+        """The columns that any input would get."""
+        columns = self._describe(torch.zeros(1, self._info.num_outputs or 1), 1)
+        return {"input": np.arange(0)} | {name: column[:0] for name, column in columns.items()}
 
     def of_file(self, source: Path) -> Blocks:
         """For an array or an archive of them, an image, or a folder or a table of images."""
@@ -291,11 +294,16 @@ class TextPredictor(Predictor):
         return self._of_rows(form.read(source, data), form)
 
     def of_objects(self, items: Any) -> Blocks:
-        """A text counts as a line of a .txt file."""
+        """A text counts as a line of a .txt file, and a tuple as the cells of data.text."""
         form, names = self._form, as_list(self._data.text)
-        if isinstance(items, list) and not names[1:] and all(isinstance(x, str) for x in items):
-            form, names, items = self._of_lines, [], [{"text": text} for text in items]
+        if isinstance(items, list):
+            if not names[1:] and all(isinstance(item, str) for item in items):
+                form, names = self._of_lines, []
+            items = [_as_cells(item, names or ["text"]) for item in items]
         return self._of_rows(rows_in_memory(items, self._data, names or _TEXT_COLUMNS), form)
+
+    def _no_rows(self) -> Columns:
+        return {"input": [], "prediction": []} if self._generation else super()._no_rows()
 
     def _of_rows(self, file: Rows, form: Format) -> Blocks:
         encoder, count, cut = Encoder(self._tokenizer, form), 0, 0
@@ -324,6 +332,12 @@ class TextPredictor(Predictor):
         batch = Padding(blank)([{"input_ids": ids, "token_type_ids": e.types} for ids, e in pairs])
         outputs = self.model(**{k: v.to(self._device) for k, v in batch.items() if k != "labels"})
         return self._describe(outputs, len(inputs))
+
+
+def _as_cells(item: Any, names: list[str]) -> Any:
+    texts = [item] if isinstance(item, str) else item
+    is_texts = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
+    return dict(zip(names, texts, strict=False)) if is_texts and len(texts) == len(names) else item
 
 
 class OutputColumns:

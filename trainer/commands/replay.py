@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ...general_util import JobFailed, log
+from ...general_util import JobFailed, UserError, log
 from ..config import Job, import_modules
 from ..config.compose import absolute
 from ..runs import checkpoint_path, fetch, open_checkpoint, outputs, resuming
@@ -25,6 +25,8 @@ def replay(folder: Path, step: int, output: Path | None, code: str, trust: bool)
         import_modules(run.config.get("imports"))
         check_step(run, step, lowest=1)
         output = absolute(output or f"replay-{run.path.name}-{step}")
+        if output.resolve() == run.path.resolve():
+            raise UserError("--output is the run's own folder.\nName another.")
         outputs.check_folder(output, "samples.csv", "samples.png")
         if code != "run":
             resuming.warn_of_changed_code(run, Job("train", run.config), step)

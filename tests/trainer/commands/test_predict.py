@@ -120,7 +120,7 @@ def test_python_gives_the_commands_answers_for_a_table(reference, predict, capsy
         random.getstate(),
     )
     assert capsys.readouterr() == ("", "")
-    assert run.predict([]) == [] and run.predict(frame[:0]).empty
+    assert run.predict([]) == [] and list(run.predict(frame[:0])) == list(expected)
     assert len(run.predict([dict.fromkeys(NEW), rows[0]])) == 2
     for wrong, message in (
         ([rows[0], rows[1] | {"age": "old"}], "row 2 of the column 'age'"),
@@ -225,15 +225,9 @@ def test_python_gives_the_commands_answers_for_text(train, predict, tmp_path, te
     expected, val = predict(run.path, path), predict(run.path, "val", "--keep=y")
     assert_same(val.drop(columns="y"), expected.iloc[val.input].reset_index(drop=True))
     assert list(val.y) == [rows[n]["y"] for n in val.input]
-    for inputs in (rows, pd.DataFrame(rows)):
+    texts = [row["first"] if text == "first" else (row["first"], row["second"]) for row in rows]
+    for inputs in (rows, texts, pd.DataFrame(rows)):
         assert_same(run.predict(inputs), expected)
-    texts = [row["first"] for row in rows]
-    if text == "first":
-        assert_same(run.predict(texts), expected)
-    else:
-        for inputs in (texts, list(zip(texts, texts, strict=True))):
-            with pytest.raises(UserError, match="row 1"):
-                run.predict(inputs)
     with pytest.raises(UserError, match="row 2"):
         run.predict([rows[0], {"other": "a", "more": "b"}])
 
