@@ -162,7 +162,6 @@ class StepTrace(Callback):
         """Switch off what depends on the micro-batches by nature."""
         name, is_leaf = type(module).__name__, next(module.children(), None) is None
         if isinstance(module, _BatchNorm) or (is_leaf and re.search("Drop|StochasticDepth", name)):
-            self._events.append({"stage": "held", "name": name})
             module.eval()
         switch_off_dropout(module)
 
