@@ -42,6 +42,8 @@ class Batch(NamedTuple):
     parts: list[MicroBatch]
     epoch: int = 0
     """Counting from 0."""
+    sorted_places: Any = None
+    """If the batch is sorted by length: where each sample of the order has gone in it."""
 
 
 class SampleList(list[Any]):

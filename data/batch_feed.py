@@ -70,12 +70,12 @@ class Feed:
         count = len(self.plan.spans_between(0, self.plan.start_of(1)))
         for stretch in [steps] if self.keeps_workers and steps else self._within_epochs(steps):
             ahead, behind = itertools.tee(self._planned_steps(stretch))
-            requests = map(itemgetter(1), itertools.chain.from_iterable(map(itemgetter(3), ahead)))
+            requests = map(itemgetter(1), itertools.chain.from_iterable(map(itemgetter(1), ahead)))
             with (
                 closing(self.samples.fetch(requests, count)) as fetched,
                 closing(self._on_device(fetched, ahead=0 if is_read_here else count)) as moved,
             ):
-                for step, size, epoch, planned in behind:
+                for batch, planned in behind:
                     parts = []
                     for span, request, places, draws in planned:
                         if seeds_device:  # The dataset may draw on it.
@@ -83,8 +83,8 @@ class Feed:
                         data, on_host = next(moved)
                         if self._targets_on_host is not None:
                             on_host = data[0], self._targets_on_host[places]
-                        parts.append(self._prepare(data, on_host, step, span, draws))
-                    yield Batch(step, size, parts, epoch)
+                        parts.append(self._prepare(data, on_host, batch.step, span, draws))
+                    yield batch._replace(parts=parts)
 
     def indices_of(self, step: int) -> list[int]:
         """The dataset's indices of all samples of a step's global batch, in batch order."""
@@ -132,8 +132,8 @@ class Feed:
             yield steps[:count]
             steps = steps[count:]
 
-    def _planned_steps(self, steps: range) -> Iterator[tuple[int, int, int, list[_Part]]]:
-        """Each step, with its size, its epoch and this rank's parts."""
+    def _planned_steps(self, steps: range) -> Iterator[tuple[Batch, list[_Part]]]:
+        """Each step's batch, which has no parts yet, and this rank's parts."""
         # Where an epoch may have a sample twice, its draws go by its position and not its index.
         may_repeat = not isinstance(self.order, InTurn | Shuffled)
         # The order is made a window at a time, so no epoch's is ever held.
@@ -154,7 +154,12 @@ class Feed:
                     request = Request(places[rows], key, epoch, 0, numbers)
                     drawn = None if draws is None else draws[rows]
                     parts.append((span, request, order[rows], drawn))
-                yield step, stop - start, epoch, parts
+                yield Batch(step, stop - start, [], epoch, self._sorted_places(start, stop)), parts
+
+    def _sorted_places(self, start: int, stop: int) -> np.ndarray | None:
+        if self.lengths is None:
+            return None
+        return np.argsort(-self.lengths[self.order.at(start, stop)], kind="stable").argsort()
 
     def _at_home(self, order: np.ndarray) -> Any:
         """The indices on the device that holds the samples."""

@@ -150,6 +150,27 @@ def spectral():
     return nn.Sequential(normed, nn.Tanh(), nn.Linear(7, 3))
 
 
+def spectral_with_batch_norm():
+    first, *rest = spectral()
+    return nn.Sequential(first, nn.BatchNorm1d(7), *rest)
+
+
+class Uneven(lab.Table):
+    @property
+    def lengths(self):
+        return [index * 7 % 11 for index in range(len(self))]
+
+
+class Neighbours(anyrank.Task):
+    """Its loss depends on the order of the samples."""
+
+    def step(self, model, batch):
+        return {"outputs": model(batch[0])}
+
+    def combine(self, rows):
+        return rows["outputs"].diff(dim=0).square().mean()
+
+
 class Cooling(lab.Small):
     """What it changes does not depend on the samples, or does not matter."""
 

@@ -239,7 +239,7 @@ class ForwardState:
         elif self.has_changes and not (self._isolates or self.is_approximate) and self._ranks > 1:
             # What does not depend on the samples, as spectral norm's vectors, follows from any.
             states = [rehearsal.volatile_snapshot()]
-            with rehearsal.uncompiled(), torch.no_grad():
+            with self.leaving_no_trace(), rehearsal.uncompiled(), torch.no_grad():
                 for number in range(count):
                     with rehearsal.precision.autocast():
                         rehearsal.run_seeded(self.example, batch.step, number)

@@ -92,6 +92,9 @@ class CombinedLoss:
         engine, batch = self._engine, self._batch
         joined, self._places = join_rows(rows, batch.parts, engine.world)
         leaves = {k: v.requires_grad_() for k, v in joined.items() if v.is_floating_point()}
+        if batch.sorted_places is not None:  # The task may pair samples by their places.
+            places = torch.from_numpy(batch.sorted_places).to(engine.device, non_blocking=True)
+            joined = {name: value[places] for name, value in joined.items()}
         engine.seed(batch.step, _COMBINE)
         with unpooled_batch_norm():  # Every rank has all the rows.
             scores = engine.task.combined(dict(joined), batch.size, engine.update.plan.phase)

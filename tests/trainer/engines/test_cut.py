@@ -86,6 +86,34 @@ def test_with_a_micro_batch_size_all_state_follows_the_micro_batches_in_order(on
 
 
 @pytest.mark.slow
+def test_finding_each_micro_batchs_state_leaves_no_trace(on_ranks, tmp_path):
+    """Each rank works out where spectral norm stands, in passes that must not count."""
+    size, task = ["trainer.micro_batch_size=6", "optimizer.lr=0.01"], cuts.Neighbours()
+    jobs = {
+        "normed": config("spectral_with_batch_norm", None, *size, "task=classification"),
+        "combined": config("spectral", "Neighbours", *size),
+    }
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
+
+    def combined(model, batch):
+        return task.combine({"outputs": torch.cat([model(part) for part in batch[0].split(6)])})
+
+    make, loss = cuts.spectral_with_batch_norm, in_micro_batches(6)
+    assert_has_weights(tmp_path / "normed", plain_loop(make, lab.Table(), loss, rate=0.01))
+    expected = plain_loop(cuts.spectral, lab.Table(), combined, rate=0.01)
+    assert_has_weights(tmp_path / "combined", expected)
+
+
+def test_combine_gets_the_samples_in_their_order_when_they_are_grouped_by_length(train):
+    task, keys = cuts.Neighbours(), ["trainer.group_by_length=true", "optimizer.lr=0.01"]
+    run = train(*config("lab.Small", "Neighbours", *keys, "data.train._target_=cuts.Uneven"))
+    expected = plain_loop(
+        lab.Small, lab.Table(), lambda model, b: task.combine(task.step(model, b)), rate=0.01
+    )
+    assert_has_weights(run.path, expected)
+
+
+@pytest.mark.slow
 def test_by_default_state_changes_once_a_step_however_the_batch_is_cut(on_ranks, train, tmp_path):
     cuts_by = {
         "ranks": [],
