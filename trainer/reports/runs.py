@@ -303,6 +303,10 @@ def _best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
     if not (goal := _goal_of([name for name in run.metrics if name.startswith("val/")], run)):
         return None
     metric, lines = f"val/{goal[0]}", all_lines(run.path, containing=b'"val/')
+    if run.stored.optimized_metric == metric and run.stored.best_value is not None:
+        # Lines from before a change of the held-out data or the task may score better.
+        chosen = run.stored.best_step, run.stored.best_value
+        lines = (line for line in lines if (line["step"], line.get(metric)) == chosen)
     scored = (line for line in lines if finite_or_none(line.get(metric)) is not None)
     if not (best := min(scored, key=lambda line: as_cost(line[metric], goal[1]), default=None)):
         return None

@@ -30,6 +30,15 @@ def test_at_best_takes_the_test_score_of_the_best_validation_step(write_run, rep
     assert reported()[1][0]["test/acc mean"] == "0.4"
 
 
+def test_at_best_passes_over_scores_that_the_run_has_forgotten(write_run, reported):
+    # Its val file was changed after step 25.
+    history = evaluations((0.9, 0.1), (0.6, 0.7), (0.5, 0.4))
+    metrics = {"val/acc": 0.5, "test/acc": 0.4}
+    write_run(best_step=50, best_value=0.6, metrics=metrics, history=history)
+    _, [row] = reported(at="best")
+    assert (row["val/acc mean"], row["test/acc mean"]) == ("0.6", "0.7")
+
+
 def test_at_best_never_chooses_a_step_by_the_test_set(write_run, reported):
     history = [{"step": 50, "test/acc": 0.9}, {"step": 100, "test/acc": 0.4}]
     write_run(metrics={"test/acc": 0.4}, optimized_metric="test/acc", best_step=50, history=history)
