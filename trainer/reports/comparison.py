@@ -295,7 +295,7 @@ class Comparison:
                 "There is only a test metric, so the best row's score is optimistic. "
                 "Set data.val_fraction to rank on validation."
             )
-        elif any(run.ends_with_best for run in self._finished):
+        elif any(run.record.final_step not in (None, run.record.step) for run in self._finished):
             yield (
                 "The final weights are each run's best on val, so the val scores are optimistic. "
                 "For an unbiased figure, quote a test set's, or set trainer.final_weights=last."

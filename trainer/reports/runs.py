@@ -16,7 +16,6 @@ from ...general_util import UserError, file_sha256, json_sha256, printable, writ
 from ...general_util.distributed import slurm
 from ..config import Node, flatten
 from ..config.identity import LABEL
-from ..config.recipe import with_recipe
 from ..config.schema import SchedulerSettings
 from ..runs import (
     MetricKey,
@@ -79,8 +78,6 @@ class RunSummary:
     """The metric, without its split, and the direction by which it asks to be judged."""
     best_step: int | None = None
     """Set if `metrics` are those of the best validation step rather than the last."""
-    ends_with_best: bool = False
-    """Whether its final weights, and so its last scores, are those of its best evaluation."""
     ancestors: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     """For a fork, the step and the settings that it branched from, then the same for that run."""
     inputs: Inputs = field(default_factory=Inputs)
@@ -232,10 +229,6 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
     run.settings, run.variants = _as_texts(settings_of(stored)), _variants(stored.config)
     run.metrics = {k: math.nan if v is None else float(v) for k, v in (run.added | metrics).items()}
     run.goal = _goal_of(metrics, stored)
-    trainer = with_recipe(stored.config)["trainer"]
-    run.ends_with_best = trainer.get("final_weights") == "best" or bool(
-        trainer.get("patience") and not trainer.get("final_weights")
-    )
     files = {key: {"sha256": str(file["sha256"])} for key, file in run.record.files.items()}
     run.inputs = Inputs(files=files, data=data_checksums(run.record.data))
 

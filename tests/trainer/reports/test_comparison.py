@@ -68,9 +68,9 @@ def test_runs_without_metrics_are_shown_unranked(write_run, reported):
 
 
 def test_scores_of_weights_that_val_chose_come_with_a_caution(write_run, reported):
-    write_run({"trainer.final_weights": "last", "trainer.patience": 3}, format_version=4)
+    write_run(final_step=100, format_version=4)
     assert "optimistic" not in reported()[0]
-    write_run({"trainer.final_weights": "auto", "data.name": "table"}, format_version=4)
+    write_run({"seed": 1}, final_step=75, format_version=4)
     assert "the val scores are optimistic" in reported()[0]
 
 
