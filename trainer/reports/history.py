@@ -65,7 +65,7 @@ def curves_of(history: Iterable[Line]) -> dict[str, Curve]:
     """Each metric's finite (step, value) points, in order. Of a repeated step, the last."""
     points: dict[str, dict[float, float]] = defaultdict(dict)
     for line in history:
-        for name, value in line.items() if abs(line["step"]) < _MAX_VALUE else ():
+        for name, value in line.items():
             if isinstance(value, (float, int)) and -_MAX_VALUE < value < _MAX_VALUE:
                 points[name][line["step"]] = value
     # A callback may log any number of names. The built-in ones come first.

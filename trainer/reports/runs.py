@@ -46,7 +46,6 @@ from .history import all_lines, last_lines
 
 EXTENDED = "extended"
 ADDED_METRICS = "evaluation.json"
-_MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
 
 
@@ -88,7 +87,7 @@ class RunSummary:
 
     @property
     def error(self) -> str:
-        return (self.record.error or "").strip().partition("\n")[0][:_MAX_DETAIL_LENGTH]
+        return (self.record.error or "").strip().partition("\n")[0]
 
     @property
     def optimized_metric(self) -> str:
@@ -171,7 +170,7 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
         return run
     except Exception as error:
         reason = " ".join(str(error).replace(f"{path}{os.sep}", "").split())
-        return RunSummary(path, name, "unreadable", reason[:_MAX_DETAIL_LENGTH])
+        return RunSummary(path, name, "unreadable", reason)
 
 
 def _add_progress(run: RunSummary, record: Record) -> None:
