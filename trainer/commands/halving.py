@@ -1,6 +1,5 @@
 """Successive halving: all configs train up to a rung, and only the best go on to the next."""
 
-import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,18 +15,10 @@ from ..config import Job, Node, Settings, flatten
 from ..config.identity import differences
 from ..reports.comparison import measure_of, use_different_data
 from ..reports.runs import as_cost, read_runs
-from ..runs import (
-    MetricKey,
-    Record,
-    RecordWriter,
-    checkpoint,
-    find_run,
-    progress,
-    read_record,
-    resuming,
-)
+from ..runs import MetricKey, Record, RecordWriter, checkpoint, find_run, progress, read_record
 from ..runs.pinning import some_of
-from ..runs.run_folder import claim
+from ..runs.resuming import planned_steps
+from ..runs.run_folder import claim, read_mapping
 
 DECISIONS = "halving.json"
 REPEATS = ("seed", "data.fold")
@@ -74,8 +65,8 @@ class SameGoal:
     _first: Node | None = None
 
     def check(self, config: Node, metric: str, mode: str = "", run: Record | None = None) -> None:
-        goal: Node = {"optimized_metric": metric, "optimized_mode": mode}
-        goal |= measure_of(flatten(config), metric, run)
+        measure = measure_of(flatten(config), metric, run)
+        goal = {"optimized_metric": metric, "optimized_mode": mode} | measure
         self._first = self._first or goal
         if changes := differences(self._first, goal):
             raise UserError(
@@ -117,17 +108,14 @@ class Halving:
         for job in chain(*configs):
             _check_metric_is_kept(job)
         self._decisions = {}
-        with suppress(OSError, ValueError, TypeError):  # Else the stored scores decide again.
-            self._decisions = dict(json.loads((self.root / DECISIONS).read_bytes()))
+        with suppress(UserError):  # Else the stored scores decide again.
+            self._decisions = read_mapping(self.root / DECISIONS)
         # A sweep goes on under the rule of its first decision.
         rungs, self._by = _rungs_before_forecasts(len(configs), factor), "metrics"
         if finalists or not rungs or self._key(configs, *rungs[0]) not in self._decisions:
             rungs, self._by = rungs_of(len(configs), factor, finalists), "forecast"
         if not rungs:
-            log.warning(
-                f"sweep.halving prunes nothing, since all {len(configs)} configs are finalists. "
-                "Seeds and folds of one config count once."
-            )
+            log.warning(f"sweep.halving prunes nothing: all {len(configs)} configs are finalists.")
         for number, (divisor, places) in enumerate(rungs, 1):
             log.info(
                 f"\nRung {number} of {len(rungs)}, after 1/{divisor} of the run: "
@@ -135,12 +123,12 @@ class Halving:
             )
             # A stored decision stands, whatever a retry would show.
             stored = self._decisions.get(self._key(configs, divisor, places))
-            chosen = stored if isinstance(stored, list) else self._choose(configs, divisor, places)
+            chosen = stored or self._choose(configs, divisor, places)
             for job in (job for c in configs if _name(c) not in chosen for job in c):
                 self._prune(job)
             configs = [config for config in configs if _name(config) in chosen]
             log.info(f"Going on after rung {number}: {some_of(chosen)}")
-        self._advance([job for config in configs for job in config], None)
+        self._advance(list(chain(*configs)), None)
 
     def _key(self, configs: list[Config], divisor: int, places: int) -> str:
         entrants = sorted((j.folder.name, progress.asked_by(j.settings)) for j in chain(*configs))
@@ -181,7 +169,7 @@ class Halving:
         """
         if not (run := find_run(job.folder)) or not run.stored.total_steps:
             return None
-        record, total = run.stored, resuming.planned_steps(run, job)
+        record, total = run.stored, planned_steps(run, job)
         step = progress.step_of_rung(total, divisor)
         rung, has_ended = record.rung_at(step) or {}, run.status == "finished"
         ended_before = has_ended and record.step <= step and record.total_steps == total

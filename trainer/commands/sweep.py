@@ -266,10 +266,7 @@ class _Sweep:
             self._prepare(job)
             mark_as_queued(job)
         if self._plugin:
-            log.info(
-                f"Hydra's launcher decides where and when {len(jobs)} job(s) run. Their logs are "
-                f"in {self._root / '.submitit'}"
-            )
+            log.info(f"Hydra's launcher runs {len(jobs)} job(s). See {self._root}/.submitit")
             overrides = [self._overrides_by_folder[job.folder] for job in jobs]
             statuses = run_through_plugin(self._plugin, jobs, overrides)
         else:

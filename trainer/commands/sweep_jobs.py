@@ -55,8 +55,8 @@ class SweptOverrides:
         self.keys, self.zipped = list(swept), _zipped_values(cfg, swept)
 
     def for_sweeper(self) -> list[str]:
-        counts = [len(values) if n == 0 else 1 for n, values in enumerate(self.zipped.values())]
-        places = [f"{key}=range({n})" for key, n in zip(self.zipped, counts, strict=True)]
+        zipped = enumerate(self.zipped.items())
+        places = [f"{key}=range({1 if n else len(values)})" for n, (key, values) in zipped]
         return [*map(self._disguised, self._cfg.hydra.overrides.task), *places]
 
     def unzipped(self, lines: Sequence[str]) -> list[str]:

@@ -44,7 +44,7 @@ class DirectRunner:
         self._servers: dict[int, ForkServer] = defaultdict(ForkServer)  # By slot.
         self._slots: list[Slot] = []
         self._gpus: list[int] | None = None
-        self._jobs_run, self._log_once = 0, cache(log.info)
+        self._numbers, self._log_once = itertools.count(1), cache(log.info)
 
     def begin_importing(self, job: Job, count: int) -> None:
         """Lets torch be imported meanwhile, for as many of `count` such jobs as may run at once."""
@@ -124,8 +124,7 @@ class DirectRunner:
         return order["status"] if order else FAILED
 
     def _run_here(self, job: Job) -> int:
-        self._jobs_run += 1
-        key = f"{self._topology.job_key}:job {self._jobs_run}"
+        key = f"{self._topology.job_key}:job {next(self._numbers)}"
         return _run_isolated(job, replace(self._topology, job_key=key), self._servers[0])
 
     def close(self, status: int) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from ...general_util import UserError, printable, suggestion
 from ...general_util.logger import MISSING
@@ -19,14 +18,13 @@ from ..runs.metrics import BUILT_IN_METRICS
 from ..runs.pinning import config_key, differences, some_of
 from .runs import EXTENDED, RunSummary, as_cost, code_labels, count_by_status, counted
 
+Runs = list[RunSummary]
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
 FORKED_FROM, CONTENTS = "forked from", "contents"
 _MAX_METRICS = 4
 # The checksums of the data that do not depend on where it is cut.
 _OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
-_CUT_KEYS = [
-    f"data.{k}" for k in ("train_size", "val_fraction", "folds", "group", "time", "stratify")
-]
+_CUT_NAMES = ("train_size", "val_fraction", "folds", "group", "time", "stratify")
 _DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
 _DATA_CHOSEN_BY_PATH = [name for name, source in SOURCES.items() if source.is_users]
 # The keys of a section are set by its own option, and by the options of these others.
@@ -55,37 +53,31 @@ def measure_of(settings: Node, metric: str, record: Record | None = None) -> Nod
     return measure
 
 
-def _unlike(runs: list[RunSummary], metric: str) -> list[str]:
+def _unlike(runs: Runs, metric: str) -> list[str]:
     """The keys that keep their scores from comparing."""
     measures = [measure_of(run.settings, metric, run.record) for run in runs]
     keys = sorted({key for measure in measures for key in measure})
     return [key for key in keys if len({measure.get(key) for measure in measures}) > 1]
 
 
-class Score(NamedTuple):
-    """A metric over the finished runs of a group."""
+class Score:
+    """A metric over a group's finished runs. `statistics` would raise on one that has diverged."""
 
-    n: int
-    mean: float
-    deviation: float | None
-
-
-def _score_of(values: list[float]) -> Score:
-    # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
-    n, mean = len(values), sum(values) / len(values)
-    spread = math.hypot(*(value - mean for value in values))
-    return Score(n, mean, spread / math.sqrt(n - 1) if n > 1 else None)
+    def __init__(self, values: list[float]) -> None:
+        self.n, self.mean = len(values), sum(values) / len(values)
+        spread = math.hypot(*(value - self.mean for value in values))
+        self.deviation = spread / math.sqrt(self.n - 1) if self.n > 1 else None
 
 
 class Group:
     """Runs of one experiment, and a row of the report."""
 
-    def __init__(self, runs: list[RunSummary]) -> None:
+    def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self.finished = [run for run in runs if run.status == "finished"]
         self.rank: int | None = None  # It stays None without a finite score.
         self.scores = {
-            name: _score_of([run.metrics[name] for run in self.finished if name in run.metrics])
+            name: Score([run.metrics[name] for run in self.finished if name in run.metrics])
             for name in {name for run in self.finished for name in run.metrics}
         }
         # A launch key or a variant lists every value that the runs had.
@@ -97,8 +89,6 @@ class Group:
         if parents := [run.record.parent for run in runs if run.record.parent]:
             names = " / ".join(sorted({Path(parent["path"]).name for parent in parents}))
             self.settings[FORKED_FROM] = f"{names} at step {parents[0]['step']}"
-        counts = Counter(tuple(run.fold.values()) for run in runs)
-        self.repeated_seeds = sorted({r.seed for r in runs if counts[*r.fold.values()] > 1})
         self.mixed_code = _of_different_code(self.finished)
 
     @property
@@ -110,23 +100,21 @@ class Group:
             if run.status != "finished"
         )
         others += Counter("out of time" for run in self.finished if run.record.out_of_time)
+        remarks = [f"{n} {status}" for status, n in sorted(others.items())]
+        repeats = Counter(tuple(run.fold.values()) for run in self.runs)
+        seeds = {run.seed for run in self.runs if repeats[*run.fold.values()] > 1}
+        remarks += [f"seed {seed} repeated" for seed in sorted(seeds)]
+        remarks += [
+            f"{name} over {score.n} of {len(self.finished)}"
+            for name, score in sorted(self.scores.items())
+            if score.n < len(self.finished) and name.endswith(BUILT_IN_METRICS)
+        ]
         flags = {
             "different code": self.mixed_code,
             EXTENDED: EXTENDED in self.settings,
             "approximate": self.settings.get("trainer.approximate") == "true",
         }
-        return ", ".join(
-            [
-                *(f"{n} {status}" for status, n in sorted(others.items())),
-                *(f"seed {seed} repeated" for seed in self.repeated_seeds),
-                *(
-                    f"{name} over {score.n} of {len(self.finished)}"
-                    for name, score in sorted(self.scores.items())
-                    if score.n < len(self.finished) and name.endswith(BUILT_IN_METRICS)
-                ),
-                *(flag for flag in flags if flags[flag]),
-            ]
-        )
+        return ", ".join([*remarks, *filter(flags.get, flags)])
 
     def score_text(self, metric: str) -> str:
         if (score := self.scores.get(metric)) is None:
@@ -138,12 +126,11 @@ class Group:
         return text if score.n == len(self.finished) else f"{text} (n={score.n})"
 
 
-def _of_different_code(runs: list[RunSummary]) -> str:
+def _of_different_code(runs: Runs) -> str:
     """The names of two that different code has trained, or nothing."""
     labels = code_labels([(run.path, run.record) for run in runs])
-    examples = dict(zip(labels, runs, strict=True))
-    names = [run.name for label, run in examples.items() if label]
-    return " and ".join(names[:2]) if names[1:] else ""
+    names = {label: run.name for label, run in zip(labels, runs, strict=True) if label}
+    return " and ".join([*names.values()][:2]) if len(names) > 1 else ""
 
 
 def number_style(value: float) -> str:
@@ -153,7 +140,7 @@ def number_style(value: float) -> str:
 class Comparison:
     """All that the terminal table, the page and the spreadsheet show."""
 
-    def __init__(self, runs: list[RunSummary], at: str = "last", over: Sequence[str] = ()) -> None:
+    def __init__(self, runs: Runs, at: str = "last", over: Sequence[str] = ()) -> None:
         readable = [run for run in runs if run.settings]
         self.over = _averaged_keys(readable, over)
         self.groups, self.keys = _group_runs(readable, self.over)
@@ -163,11 +150,9 @@ class Comparison:
         self.headline = (
             f"{counted(runs, 'run')} in {counted(self.groups, 'group')}: {count_by_status(runs)}"
         )
-
         # A NaN is still shown, so it counts as a metric that is there.
         names = {name for run in self._finished for name in run.metrics}
         self.metrics = sorted(name for name in names if not MetricKey.parse(name).is_count)
-        self._added = {name for run in self._finished for name in run.added}
         self.ranked_on: str | None = None
         self._mode, self._obstacles = "max", list[str]()
         self.basis = "Nothing is ranked: no finished run has a validation or test metric."
@@ -179,7 +164,7 @@ class Comparison:
             self.cautions[:0] = [*self._obstacles, *self._cautions_on_ranks()]
 
     @classmethod
-    def of_sweep(cls, runs: list[RunSummary], swept: Sequence[str] = ()) -> "Comparison":
+    def of_sweep(cls, runs: Runs, swept: Sequence[str] = ()) -> "Comparison":
         """Folds are averaged. A key that is not `swept` is shown only if it tells rows apart."""
         has_folds = any("data.fold" in run.settings for run in runs)
         comparison = cls(runs, over=["data.fold"] if has_folds else [])
@@ -193,7 +178,8 @@ class Comparison:
     def main_metrics(self) -> list[str]:
         """For a table: the first few, on val and test, and all that `anyrank evaluate` added."""
         names = {MetricKey.parse(metric).name for metric in self.metrics[:_MAX_METRICS]}
-        return [m for m in self.metrics if MetricKey.parse(m).name in names or m in self._added]
+        added = {metric for run in self._finished for metric in run.added}
+        return [m for m in self.metrics if MetricKey.parse(m).name in names or m in added]
 
     def label(self, group: Group) -> str:
         return ", ".join(f"{key}={group.settings.get(key, 'null')}" for key in self.keys)
@@ -254,12 +240,11 @@ class Comparison:
             return name not in (val, test), key.is_ema, *extra, key.name, key.split != "val"
 
         # Ties on validation are not broken by the test metric, which would select on it.
-        ranked = [group for group in self.groups if cost(group, metric) < math.inf]
-        others = [group for group in self.groups if group not in ranked]
-        # A group that lacks a hard fold would otherwise win on the easy ones.
-        folds = {group: self._folds_of(group) for group in ranked}
+        folds = {g: self._folds_of(g) for g in self.groups if cost(g, metric) < math.inf}
         covered = set(folds.values())
-        ranked.sort(key=lambda g: (any(folds[g] < other for other in covered), cost(g, metric)))
+        # A group that lacks a hard fold would otherwise win on the easy ones.
+        ranked = sorted(folds, key=lambda g: (any(folds[g] < f for f in covered), cost(g, metric)))
+        others = [group for group in self.groups if group not in folds]
         self.groups = ranked + sorted(others, key=lambda g: (cost(g, test), not g.finished))
         for rank, group in enumerate(ranked, 1):
             group.rank = rank
@@ -301,15 +286,11 @@ class Comparison:
                 "For an unbiased figure, quote a test set's, or set trainer.final_weights=last."
             )
         if unranked := [group for group in self.groups if group.finished and not group.rank]:
-            count = counted(unranked, "group")
-            yield f"Not ranked, for lack of a finite {self.ranked_on}: {count}."
+            yield f"Not ranked, without a finite {self.ranked_on}: {counted(unranked, 'group')}."
 
     def _cautions_on_means(self, at: str) -> Iterator[str]:
-        if mixed := [group.mixed_code for group in self.groups if group.mixed_code]:
-            yield (
-                f"Runs of different code are averaged in {counted(mixed, 'group')}, such as "
-                f"{mixed[0]}. {_SEE_DIFF}"
-            )
+        if mixed := next((group.mixed_code for group in self.groups if group.mixed_code), None):
+            yield f"Runs of different code are averaged, such as {mixed}. {_SEE_DIFF}"
         elif pair := _of_different_code(self._finished):
             yield f"The code changed between {pair}, so the ranking may reflect that. {_SEE_DIFF}"
         if at == "best" and (last := [run for run in self._finished if run.best_step is None]):
@@ -339,21 +320,19 @@ def _place_if_pruned(group: Group) -> tuple[int, float]:
     return -max((run.step for run in pruned), default=0), fmean(costs or [math.inf])
 
 
-def use_different_data(runs: list[RunSummary]) -> bool:
+def use_different_data(runs: Runs) -> bool:
     """By their files, their cut of val, or what equal keys of data and model have given them."""
-    if len(set(map(_scored_on, runs))) > 1:
+    cuts = {_values((f"data.{name}" for name in _CUT_NAMES), run) for run in runs}
+    if len(set(map(_scored_on, runs))) > 1 or (len(cuts) > 1 and _differ_in_val(runs)):
         return True
-    if len({_values(_CUT_KEYS, run) for run in runs}) > 1 and _differ_in_val(runs):
-        return True
-    keys = {key for run in runs for key in run.settings if is_within(key, "data", "model")}
-    folds = {key for run in runs for key in run.fold if is_within(key, "data", "model")}
-    parts = _split_by(lambda run: (*map(run.settings.get, keys), *map(run.fold.get, folds)), runs)
+    keys = {k for run in runs for k in run.settings | run.fold if is_within(k, "data", "model")}
+    parts = _split_by(lambda run: tuple(map((run.settings | run.fold).get, keys)), runs)
     return any("data" in _differing_inputs(alike[0], run) for alike in parts for run in alike)
 
 
-def _differ_in_val(runs: list[RunSummary]) -> bool:
+def _differ_in_val(runs: Runs) -> bool:
     """Whether runs of one fold have held out other samples, or another number of them."""
-    found = defaultdict(set)
+    found: dict[Hashable, set[object]] = defaultdict(set)
     for run in runs:
         fold = run.settings.get("data.fold"), *(run.fold | {"seed": None}).values()
         found[fold, "places"].add(run.inputs.data.get("val: places"))
@@ -368,7 +347,7 @@ def _scored_on(run: RunSummary) -> Hashable:
     return tuple(run.settings.get(key, "null") for key in files)
 
 
-def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
+def _averaged_keys(runs: Runs, wanted: Sequence[str]) -> list[str]:
     """The keys at or below those of --over, and their copies, which interpolation leaves."""
     known = dict.fromkeys(key for run in runs for key in run.settings)
     for name in wanted:
@@ -381,7 +360,7 @@ def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[st
     return [key for key in (*varying, *copies) if key != "seed"]
 
 
-def _group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[Group], list[str]]:
+def _group_runs(runs: Runs, over: Sequence[str]) -> tuple[list[Group], list[str]]:
     """The groups, and the keys that a table needs to tell them apart.
 
     Sets each run's `fold`, and leaves it only the settings that can alter results.
@@ -405,9 +384,7 @@ def _group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[G
     return groups, sorted(columns, key=lambda k: (k not in variants, not k.endswith(".name"), k))
 
 
-def _split_by(
-    key: Callable[[RunSummary], Hashable], runs: Iterable[RunSummary]
-) -> list[list[RunSummary]]:
+def _split_by(key: Callable[[RunSummary], Hashable], runs: Runs) -> list[Runs]:
     parts = defaultdict(list)
     for run in runs:
         parts[key(run)].append(run)
@@ -417,12 +394,8 @@ def _split_by(
 def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
     """The settings that can alter a run's results, apart from those that are averaged over."""
     paths = _DATA_PATHS if settings.get("data.name") in _DATA_CHOSEN_BY_PATH else []
-    return {
-        key: value
-        for key, value in settings.items()
-        if key not in ("seed", *over)
-        and (key in paths or key_info(key).role is not Role.INCIDENTAL)
-    }
+    keys = (key for key in settings if key in paths or key_info(key).role is not Role.INCIDENTAL)
+    return {key: settings[key] for key in keys if key not in ("seed", *over)}
 
 
 def _identity(over: Sequence[str], run: RunSummary) -> Hashable:
@@ -447,14 +420,12 @@ def _differing_inputs(a: RunSummary, b: RunSummary) -> list[str]:
     return ["data", *files] if data and not changes_data else files
 
 
-def _split_by_inputs(runs: list[RunSummary]) -> list[list[RunSummary]]:
+def _split_by_inputs(runs: Runs) -> list[Runs]:
     """Runs of one config are averaged only if its data and its files were the same."""
-    parts: list[list[RunSummary]] = []
+    parts: list[Runs] = []
     differing: set[str] = set()
     # Most seeds are alike, and need no comparing.
-    for alike in _split_by(
-        lambda run: repr((run.inputs.files, run.inputs.data, run.fold | {"seed": None})), runs
-    ):
+    for alike in _split_by(lambda run: repr((run.inputs, run.fold | {"seed": None})), runs):
         found = [{n for run in part for n in _differing_inputs(alike[0], run)} for part in parts]
         differing.update(*found)
         if all(found):
@@ -467,7 +438,7 @@ def _split_by_inputs(runs: list[RunSummary]) -> list[list[RunSummary]]:
     return parts
 
 
-def _splitting_keys(runs: list[RunSummary]) -> list[str]:
+def _splitting_keys(runs: Runs) -> list[str]:
     """The launch keys that tell apart runs of one seed.
 
     No more are taken than that needs: in a sweep over engines, a run that was resumed on other

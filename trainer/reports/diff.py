@@ -5,22 +5,14 @@ import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from ...general_util import RunError, printable
 from ..config import Node
 from ..config.tree import map_leaves
-from ..runs import (
-    MetricKey,
-    StoredRun,
-    checkpoint_path,
-    fetch,
-    open_checkpoint,
-    open_run,
-    saved_steps,
-)
+from ..runs import MetricKey, StoredRun, checkpoint, fetch, open_run
 from ..runs.pinning import Inputs, data_checksums, differences, some_of
 from ..runs.run_folder import WEIGHTS
 from .history import Line, all_lines
@@ -37,8 +29,7 @@ Section = list[str]
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
     runs = [open_run(fetch(folder, "latest")) for folder in (a, b)]
-    config = _differing(*map(settings_of, runs))
-    config.pop("run_dir", None)
+    config = _differing(*(settings_of(run) | {"run_dir": None} for run in runs))
     inputs = differences(*map(Inputs.of_run, runs))
     for key in inputs.files:
         name = "starting weights" if key == "init_from" else f"contents of {key}"
@@ -98,11 +89,10 @@ def _data_of(run: StoredRun, checksums: list[str]) -> Node:
 
 def _in_turn(attempts: list[Node], keys: Sequence[str] = ()) -> Node:
     """Each key, or each of `keys`, with all its values: a run may have resumed elsewhere."""
-    known = dict.fromkeys(key for attempt in attempts for key in attempt)
     return {
         key: ", then ".join(dict.fromkeys(as_text(each[key]) for each in attempts if key in each))
-        for key in keys or known
-        if key in known
+        for key in chain(*attempts)
+        if key in keys or not keys
     }
 
 
@@ -173,7 +163,7 @@ def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]
 
 
 def _saved_weights(run: StoredRun) -> dict[int, Path]:
-    saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
+    saved = {n: checkpoint.checkpoint_path(run.path, n) for n in checkpoint.saved_steps(run.path)}
     final = {run.stored.final_step or 0: run.path / WEIGHTS} if run.status == "finished" else {}
     return saved | final
 
@@ -183,7 +173,7 @@ def _tensors_in(source: Path) -> dict[str, Any]:
     from ..runs.weights import read_weights
 
     entries = (
-        open_checkpoint(source).entries(weights=True)
+        checkpoint.open_checkpoint(source).entries(weights=True)
         if source.is_dir()
         else read_weights(source).items()
     )

@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -16,11 +17,9 @@ Line = dict[str, Any]
 Curve = list[tuple[float, float]]
 
 RUN_BUDGET_BYTES = 8 * 2**20
-_RARE_LINES, _TAIL_BYTES = 1000, 8192
-_MAX_CURVES = 200
-_MAX_LINE_BYTES = 2**18
-# Leaves out NaN and infinity, and keeps sums and axis ranges from overflowing.
-_MAX_VALUE = 1e150
+_RARE_LINES, _MAX_CURVES = 1000, 200
+_TAIL_BYTES, _MAX_LINE_BYTES = 8192, 2**18
+_MAX_VALUE = 1e150  # Leaves out NaN and infinity, and keeps sums and axis ranges from overflowing.
 SPEEDS = ("samples_per_s", "tokens_per_s")
 
 
@@ -29,21 +28,17 @@ def history_bytes(folder: Path) -> int:
     return os.path.getsize(folder / METRICS) if os.path.isfile(folder / METRICS) else 0
 
 
-def all_lines(folder: Path, start: int = 0, containing: bytes = b"") -> Iterator[Line]:
-    """The sound lines from this byte on. Torn and overlong ones are left out."""
+def all_lines(folder: Path, start: int = 0, containing: bytes = b'"step"') -> Iterator[Line]:
+    """The sound lines from this byte on. A piece of a torn or overlong one is no JSON."""
     if not history_bytes(folder):
         return
     with (folder / METRICS).open("rb") as file:
-        file.seek(max(start - 1, 0))
-        is_at_start = start <= 0
+        file.seek(max(start, 0))
         while text := file.readline(_MAX_LINE_BYTES):
-            is_wanted, is_at_start = is_at_start and containing in text, text.endswith(b"\n")
-            try:
-                line = json.loads(text.decode()) if is_wanted and b'"step"' in text else None
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(line, dict) and type(line.get("step")) in (int, float):
-                yield line
+            with suppress(ValueError, RecursionError):
+                line = json.loads(text.decode()) if containing in text else None
+                if isinstance(line, dict) and type(line.get("step")) in (int, float):
+                    yield line
 
 
 def last_lines(folder: Path) -> Iterator[Line]:
@@ -66,7 +61,7 @@ def curves_of(history: Iterable[Line]) -> dict[str, Curve]:
     points: dict[str, dict[float, float]] = defaultdict(dict)
     for line in history:
         for name, value in line.items():
-            if isinstance(value, (float, int)) and -_MAX_VALUE < value < _MAX_VALUE:
+            if isinstance(value, (float, int)) and abs(value) < _MAX_VALUE:
                 points[name][line["step"]] = value
     # A callback may log any number of names. The built-in ones come first.
     keys = {name: MetricKey.parse(name) for name in points if name not in ("step", "epoch")}

@@ -17,12 +17,12 @@ Panels = dict[str, dict[str, Curve]]
 """By title, then by the line's label."""
 _OTHER_LINE, _MAX_PANELS = "other", 12
 _COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68", _OTHER_LINE: "#8e63ce"}
+_EMA_COLOURS = {"val, EMA": "#f4bb96", "test, EMA": "#94ceb3"}
 _DARK = "#08306b"
-_PALE_COLOURS = {"val": "#f4bb96", "test": "#94ceb3"}
 _TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
 # A panel is drawn at twice its size, which smooths its lines.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 920, 700, 140, 870, 110, 590
-_LABEL_WIDTH, _MAX_LABEL_LENGTH, _MAX_COUNTED_CLASSES = 200, 24, 20
+_LABEL_WIDTH, _MAX_COUNTED_CLASSES = 200, 20
 
 
 def plot_curves(curves: dict[str, Curve], path: Path) -> None:
@@ -32,13 +32,12 @@ def plot_curves(curves: dict[str, Curve], path: Path) -> None:
 
 def draw_panels(panels: Panels) -> bytes:
     columns = 2 if len(panels) == 4 else min(3, len(panels))
-    width, height = _WIDTH // 2, _HEIGHT // 2
     rows = math.ceil(len(panels) / columns)
-    picture = Image.new("RGB", (width * columns, height * rows), "white")
+    picture = Image.new("RGB", (_WIDTH * columns, _HEIGHT * rows), "white")
     for index, (name, lines) in enumerate(panels.items()):
-        panel = _draw_panel(_TITLES.get(name, name), lines).reduce(2)
-        picture.paste(panel, (index % columns * width, index // columns * height))
-    picture.save(png := io.BytesIO(), "png", compress_level=3)
+        corner = index % columns * _WIDTH, index // columns * _HEIGHT
+        picture.paste(_draw_panel(_TITLES.get(name, name), lines), corner)
+    picture.reduce(2).save(png := io.BytesIO(), "png", compress_level=3)
     return png.getvalue()
 
 
@@ -70,12 +69,12 @@ def _draw_panel(title: str, lines: dict[str, Curve]) -> Image.Image:
         draw.line((_LEFT, ys.pixel(value), _RIGHT, ys.pixel(value)), "#e4e7ed", 2)
         write((_LEFT - 15, ys.pixel(value)), f"{value:.6g}", anchor="rm")
     for number, (label, curve) in enumerate(lines.items()):
-        split, _, averaged = label.partition(", ")
-        colours = _PALE_COLOURS if averaged else _COLOURS
-        colour = colours.get(split, f"hsl({number * 137 % 360},60%,45%)")
+        colour = (_COLOURS | _EMA_COLOURS).get(label, f"hsl({number * 137 % 360},60%,45%)")
         pixels = [(xs.pixel(step), ys.pixel(value)) for step, value in curve]
         draw.line(pixels, colour, 4)
-        for x, y in pixels if len(pixels) <= (30 if split in ("val", "test") else 1) else ():
+        for x, y in (
+            pixels if len(pixels) <= (30 if label.startswith(("val", "test")) else 1) else ()
+        ):
             draw.ellipse((x - 6, y - 6, x + 6, y + 6), colour)
         if label != _OTHER_LINE:
             left = _LEFT + min(150, (_RIGHT - _LEFT) // len(lines)) * number
@@ -131,5 +130,4 @@ def _label(name: str, number: int) -> str:
     """The font has only ASCII. `evaluate` prints each class's number beside its name."""
     if not (name.isascii() and name.isprintable()):
         return f"class {number}"
-    half = _MAX_LABEL_LENGTH // 2
-    return name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: half - 2]}..{name[-half:]}"
+    return name if len(name) <= 24 else f"{name[:10]}..{name[-12:]}"  # It must fit _LABEL_WIDTH.

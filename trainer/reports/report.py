@@ -40,11 +40,7 @@ def report(
     kind: str = "text",
     baseline: str | None = None,
 ) -> str:
-    """Write report.html and report.csv on the runs in `folders`. Returns the text to print.
-
-    `at` is the evaluation that scores a run: "last" or "best". `over` are config keys to average
-    over, as over seeds. A `kind` of markdown or latex gives the table alone, and writes no file.
-    """
+    """`anyrank report`, with its options. Returns the text to print."""
     if not (found := find_runs(folders, "report")):
         raise no_runs_in(folders)
     comparison = Comparison(read_runs(found, at), at, over)
@@ -91,18 +87,15 @@ def _described(run: RunSummary) -> str:
 
 
 def _csv_rows(comparison: Comparison) -> Iterator[Sequence[object]]:
-    scores = [f"{metric} {part}" for metric in comparison.metrics for part in ("mean", "std")]
-    yield ["rank", *comparison.keys, "n", *scores, "seeds", "remarks", "runs", "details"]
+    headings = [f"{metric} {part}" for metric in comparison.metrics for part in ("mean", "std")]
+    yield ["rank", *comparison.keys, "n", *headings, "seeds", "remarks", "runs", "details"]
     for group in comparison.groups:
+        scores = map(group.scores.get, comparison.metrics)
         yield [
             group.rank,
             *map(group.settings.get, comparison.keys),
             len(group.finished),
-            *(
-                getattr(group.scores.get(metric), part, None)
-                for metric in comparison.metrics
-                for part in ("mean", "deviation")
-            ),
+            *(getattr(score, part, None) for score in scores for part in ("mean", "deviation")),
             " ".join(run.seed for run in group.finished),
             group.remarks,
             " | ".join(run.name for run in group.runs),
@@ -116,20 +109,18 @@ def _page(comparison: Comparison, title: str) -> str:
     # For the budgets, every group gets one run, best group first, before any gets a second.
     by_group = ([(index, run) for run in group.runs] for index, group in enumerate(groups))
     runs = [item for turn in zip_longest(*by_group) for item in turn if item]
-    curves, left_out = _curves(runs)
+    curves = _curves(runs)
     pictures, pictures_left_out = _latest_pictures(runs)
     # Steps of the golden angle keep neighbours in the ranking far apart in hue.
-    colours = [f"hsl({(215 + n * 137.5) % 360} 60% 50%)" for n in range(len(groups))]
-    legend = [{"label": comparison.label(g), "colour": colours[n]} for n, g in enumerate(groups)]
-    script = "".join(
-        Path(__file__).with_name(n).read_text("utf-8") for n in ("charts.js", "page.js")
-    )
+    legend = [
+        {"label": comparison.label(group), "colour": f"hsl({(215 + n * 137.5) % 360} 60% 50%)"}
+        for n, group in enumerate(groups)
+    ]
+    here = Path(__file__).parent
+    script = "".join((here / name).read_text("utf-8") for name in ("charts.js", "page.js"))
     settings = [set(group.settings.items()) for group in groups]
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=jinja2.FileSystemLoader(here), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     return environment.get_template("page.html").render(
         MISSING=MISSING,
@@ -138,7 +129,7 @@ def _page(comparison: Comparison, title: str) -> str:
         title=title,
         comparison=comparison,
         data={"rankedOn": comparison.ranked_on, "groups": legend, "runs": curves},
-        left_out=left_out,
+        left_out=len(runs) - len(curves),
         pictures=pictures,
         pictures_left_out=pictures_left_out,
         shared=set.intersection(*settings) if settings else set(),
@@ -147,34 +138,30 @@ def _page(comparison: Comparison, title: str) -> str:
     )
 
 
-def _curves(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], int]:
-    """Those that fit the budget, and how many runs' do not."""
+def _curves(runs: list[tuple[int, RunSummary]]) -> list[dict[str, Any]]:
+    """Of those runs that fit the budget."""
     limit = max(30, min(300, _POINTS_PER_METRIC // max(1, len(runs))))
-    shown: list[dict[str, Any]] = []
-    spent = 0
-    for done, (group, run) in enumerate(runs):
+    shown, spent = [], 0
+    for group, run in runs:
         if spent > _HISTORY_BUDGET_BYTES:
-            return shown, len(runs) - done
+            break
         with suppress(Exception):  # The run's scores are in run.json, and still stand.
             spent += min(size := history_bytes(run.path), RUN_BUDGET_BYTES)
-            curves = {
-                name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
-                for name, curve in read_curves(run.path).items()
-            }
             parent = run.record.parent
-            shown.append(
-                {
-                    "group": group,
-                    "seed": run.seed,
-                    "fold": [f"{key}={run.fold[key]}" for key in run.fold if key != "seed"],
-                    "status": run.status,
-                    "fork": parent
-                    and {"parent": Path(parent["path"]).name, "step": parent["step"]},
-                    "sampled": size > RUN_BUDGET_BYTES,
-                    "curves": curves,
-                }
-            )
-    return shown, 0
+            entry = {
+                "group": group,
+                "seed": run.seed,
+                "fold": [f"{key}={run.fold[key]}" for key in run.fold if key != "seed"],
+                "status": run.status,
+                "fork": parent and {"parent": Path(parent["path"]).name, "step": parent["step"]},
+                "sampled": size > RUN_BUDGET_BYTES,
+                "curves": {
+                    name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
+                    for name, curve in read_curves(run.path).items()
+                },
+            }
+            shown.append(entry)
+    return shown
 
 
 def _latest_pictures(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], int]:

@@ -26,21 +26,12 @@ from ..runs import (
     finite_or_none,
     open_run,
     read_record,
+    run_folder,
 )
 from ..runs.lease import is_leased
 from ..runs.metrics import mode_of
 from ..runs.pinning import Inputs, data_checksums
-from ..runs.run_folder import (
-    CONFIG,
-    LOCK,
-    QUEUED,
-    RECORD,
-    Queued,
-    holds_run,
-    is_claimed,
-    read_mapping,
-    read_queued,
-)
+from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, holds_run, is_claimed
 from ..runs.stored_run import checksums_of_code
 from .history import all_lines, last_lines
 
@@ -54,7 +45,7 @@ class RunSummary:
     path: Path
     name: str
     status: str = "not started"
-    """That of run.json, or queued, paused, dead, unreadable or not started."""
+    """That of run.json, or queued, paused, dead, killed, unreadable or not started."""
     detail: str = ""
     """Why it waits or cannot be read. With its results, how far it got and what went wrong."""
     step: int = 0
@@ -118,9 +109,7 @@ def find_runs(folders: Sequence[Path], needed: str = "record") -> list[Path]:
 
 def no_runs_in(folders: Sequence[Path]) -> UserError:
     listed = printable(", ".join(map(str, folders)))
-    return UserError(
-        f"found no runs in {listed}.\nName a run's folder, a sweep's, or one above them."
-    )
+    return UserError(f"found no runs in {listed}.\nName a run's folder, or one above it.")
 
 
 def runs_of_sweep(folder: Path) -> list[Path]:
@@ -156,7 +145,7 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
         if pipes := [file for file in (CONFIG, LOCK) if (path / file).is_fifo()]:
             raise UserError(f"{pipes[0]} is a pipe, not a file.")
         # A job takes the lock, writes run.json and removes queued.json. This order misses none.
-        queued, is_alive, stored = read_queued(path), is_claimed(path), None
+        queued, is_alive, stored = run_folder.read_queued(path), is_claimed(path), None
         if path.exists() and RECORD in os.listdir(path):
             stored = open_run(path) if at else None
             _add_progress(run, stored.stored if stored else read_record(path))
@@ -204,7 +193,7 @@ def _update_status(run: RunSummary, queued: Queued | None, is_alive: bool, asks:
     elif queued and not is_dropped:
         run.status = "queued"
     elif run.status == "running":
-        run.status = "dead"
+        run.status = "dead" if asks else "killed"  # The reports' word for it.
     elif submitted and run.status == "not started":
         run.status, run.detail = "dead", "its SLURM job ended before it began"
     elif queued and run.status == "not started":
@@ -220,8 +209,6 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
             details.append(f"best at step {run.best_step}")
         if run.best_step in (None, stored.stored.final_step):
             run.added = _added_metrics(stored)
-    elif run.status == "dead":
-        run.status = "killed"  # The reports' word for it.
     if parent := run.record.parent:
         details.append(f"forked from {Path(parent['path']).name} at step {parent['step']}")
     run.ancestors, run.detail = _ancestors(stored), "; ".join(filter(None, details))
@@ -245,7 +232,7 @@ def add_metrics(run: StoredRun, metrics: dict[str, float]) -> None:
 
 def _added_metrics(run: StoredRun) -> dict[str, Any]:
     """They lapse when the run is trained further."""
-    content = read_mapping(path) if (path := run.path / ADDED_METRICS).is_file() else {}
+    content = run_folder.read_mapping(path) if (path := run.path / ADDED_METRICS).is_file() else {}
     return content["metrics"] if content.get("weights") == _final_weights(run) else {}
 
 
@@ -280,13 +267,12 @@ def as_cost(score: float, mode: str) -> float:
 
 
 def _goal_of(metrics: Iterable[str], run: StoredRun) -> tuple[str, str] | None:
-    wanted, mode = run.stored.optimized_metric or "", run.stored.optimized_mode
-    wanted = MetricKey.parse(wanted).name or wanted
+    wanted = (run.stored.optimized_metric or "").split("/", 1)[-1]
     held_out = [key.name for key in map(MetricKey.parse, metrics) if key.is_held_out]
     of_sets = (name for last in ("/acc", "/loss") for name in held_out if name.endswith(last))
     if not (name := next((n for n in (wanted, "acc", "loss", *of_sets) if n in held_out), None)):
         return None
-    asked = mode if name == wanted and mode in ("max", "min") else None
+    asked = run.stored.optimized_mode if name == wanted else None
     return name, asked or mode_of(name.rpartition("/")[2]) or mode_of(name) or "max"
 
 
@@ -295,14 +281,13 @@ def _best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
     if not (goal := _goal_of([name for name in run.metrics if name.startswith("val/")], run)):
         return None
     metric, lines = f"val/{goal[0]}", all_lines(run.path, containing=b'"val/')
+    scored = (line for line in lines if finite_or_none(line.get(metric)) is not None)
     if run.stored.optimized_metric == metric and run.stored.best_value is not None:
         # Lines from before a change of the held-out data or the task may score better.
         chosen = run.stored.best_step, run.stored.best_value
-        lines = (line for line in lines if (line["step"], line.get(metric)) == chosen)
-    scored = (line for line in lines if finite_or_none(line.get(metric)) is not None)
-    if not (best := min(scored, key=lambda line: as_cost(line[metric], goal[1]), default=None)):
-        return None
-    return best["step"], {name: best[name] for name in run.metrics if name in best}
+        scored = (line for line in scored if (line["step"], line[metric]) == chosen)
+    best = min(scored, key=lambda line: as_cost(line[metric], goal[1]), default=None)
+    return (best["step"], {key: best[key] for key in run.metrics if key in best}) if best else None
 
 
 def _ancestors(run: StoredRun | None) -> list[tuple[int, dict[str, str]]]:
@@ -316,11 +301,8 @@ def _ancestors(run: StoredRun | None) -> list[tuple[int, dict[str, str]]]:
 
 def lasting_attempts(record: Record) -> list[Node]:
     """Those whose steps were not all trained again by the next one."""
-    return [
-        attempt
-        for attempt, later in pairwise([*record.attempts, Node()])
-        if "start_step" not in later or later["start_step"] != attempt.get("start_step")
-    ]
+    pairs = pairwise([*record.attempts, Node()])
+    return [one for one, later in pairs if later.get("start_step", -1) != one.get("start_step")]
 
 
 def settings_of(run: StoredRun) -> Node:

@@ -27,6 +27,7 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
     "Δ": r"$\Delta$",
+    "--": "{-}{-}",  # TeX would join them into a dash.
     MISSING: "--",
 }
 
@@ -72,9 +73,7 @@ def latex_lines(columns: Columns) -> list[str]:
 
 
 def _as_latex(text: str) -> str:
-    # TeX would join two hyphens into a dash.
-    escapes = _LATEX | {"-": "{-}"} if "--" in text else _LATEX
-    return "".join(escapes.get(char, char) for char in printable(text))
+    return re.sub("--|.", lambda found: _LATEX.get(found[0], found[0]), printable(text))
 
 
 def write_csv(rows: Iterable[Iterable[object]], path: Path, *, is_named: bool = False) -> None:

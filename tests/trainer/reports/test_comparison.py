@@ -37,7 +37,7 @@ def test_a_test_score_never_competes_with_a_validation_score(write_run, reported
     write_run({"optimizer.lr": 3}, acc=0.1)
     text, rows = reported()
     assert ranking(rows) == [("1", "3"), ("", "2"), ("", "1")]
-    assert "Not ranked, for lack of a finite val/acc: 2 groups" in text
+    assert "Not ranked, without a finite val/acc: 2 groups" in text
 
 
 def test_different_goals_are_pointed_out(write_run, reported):
