@@ -23,6 +23,7 @@ from ...general_util.logger import tolerating_closed_output
 from ..config import Job, Node, Settings, check_config
 from ..config.checks import NAME_A_METRIC, check_dist
 from ..config.compose import Composer, folder_asked_for
+from ..config.identity import LABEL
 from ..config.overrides import literal, quoted
 from ..launch.mirror import mirrored_sweep, working_copy_of
 from ..launch.ranks import choose_folder, current_topology
@@ -175,16 +176,15 @@ class _Sweep:
     def launch(self, chosen: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
         job_overrides = list(map(self._swept.unzipped, chosen))
         jobs = self._jobs(self._checked_configs(job_overrides), job_overrides)
-        for job, lines in zip(jobs, job_overrides, strict=True):
-            # Only the first of two such jobs would run, and it would stand for both.
-            other = self._overrides_by_folder.setdefault(job.folder, lines)
-            if differing := sorted(set(lines) ^ set(other)):
+        self._overrides_by_folder.update(zip((j.folder for j in jobs), job_overrides, strict=True))
+        distinct = {job.folder: job for job in jobs}
+        for job in jobs:  # One run cannot stand in a table under two names.
+            if (ours := job.config.get(LABEL)) != (other := distinct[job.folder].config.get(LABEL)):
                 raise UserError(
-                    f"{' and '.join(differing)} give the same config, apart from secrets.\nLeave "
-                    "one out, or check that it changes a value that no override sets. If that is "
-                    "no secret, add plain_keys=[KEY]."
+                    f"{' '.join(ours or ())} and {' '.join(other or ())} give the same config.\n"
+                    "Leave one out, or check that its file changes a value that no override sets."
                 )
-        self._run_batch(list({job.folder: job for job in jobs}.values()))
+        self._run_batch(list(distinct.values()))
         # A failed job gives a value too, since an exception would end the whole search.
         values = [self._search.value_of(job, self._statuses[job.folder] != 0) for job in jobs]
         return [JobReturn(status=JobStatus.COMPLETED, _return_value=value) for value in values]

@@ -44,6 +44,7 @@ class SweptOverrides:
     def __init__(self, composer: Composer, cfg: DictConfig, overrides: list[str]) -> None:
         self._composer, self._cfg, self._rules = composer, cfg, secrets.Rules.of(cfg)
         self._words: dict[str, str] = {}
+        self._seen: dict[str, Node] = {}
         self.parse = cache(lambda line: composer.parse([line])[0])
         params = OmegaConf.select(cfg, "hydra.sweeper.params") or {}
         typed = composer.parse([*(f"{key}={value}" for key, value in params.items()), *overrides])
@@ -84,12 +85,25 @@ class SweptOverrides:
                 if shared is None:
                     cfg = composer.loader.load_sweep_config(self._cfg, lines)
                     shared = None if _READS_OVERRIDES.search(repr(cfg)) else cfg
-                    yield place, composer.resolve(cfg)
+                    yield place, self._distinct(composer.resolve(cfg))
                 else:
                     OmegaConf.copy_cache(self._cfg, shared)  # Of the resolvers, as in a new one.
                     for override in plain:
                         OmegaConf.update(shared, override.key_or_group, override.value())
-                    yield place, composer.resolve_again(shared)
+                    yield place, self._distinct(composer.resolve_again(shared))
+
+    def _distinct(self, config: Node) -> Node:
+        """Jobs that differ only in a secret would be taken for one, and only the first be run."""
+        if keys := {key for key, _ in secrets.marks_in(secrets.hidden(config))}:
+            values = {key: [v for k, v in tree.leaves(config) if k == key] for key in keys}
+            first = self._seen.setdefault(json_sha256(repr(flatten(config))), values)
+            if differing := sorted(key for key in keys if first.get(key) != values[key]):
+                raise UserError(
+                    f"jobs of this sweep differ only in {differing[0]}, which is taken for a "
+                    "secret, so their runs could not be told apart.\nIf it is no secret, add "
+                    f"plain_keys=[{differing[0]}]. Otherwise give it one value."
+                )
+        return config
 
     def _word_for(self, secret: str) -> str:
         return self._words.setdefault(secret, f"secret-{len(self._words)}-")

@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from ...general_util import UserError, printable, table_lines
+from ...general_util import UserError, printable
 from ...general_util.logger import MISSING
 from ..runs.metrics import pictures_in
 from ..runs.outputs import check_folder, writing
@@ -23,7 +23,7 @@ from ..runs.pinning import some_of
 from .comparison import Comparison, Group, number_style
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
 from .runs import RunSummary, find_runs, no_runs_in, read_runs
-from .tables import latex_lines, markdown_lines, table_columns, write_csv
+from .tables import latex_lines, markdown_lines, table_columns, terminal_lines, write_csv
 
 _TABLES = {"markdown": markdown_lines, "latex": latex_lines}
 # Parsing histories is most of a large report's time, and their points most of its size.
@@ -70,7 +70,7 @@ def sweep_table(run_folders: Sequence[Path], swept: Sequence[str] = ()) -> str:
 
 
 def _text(comparison: Comparison, baseline: Group | None = None) -> str:
-    table = table_lines(table_columns(comparison, baseline)) if comparison.groups else []
+    table = terminal_lines(table_columns(comparison, baseline)) if comparison.groups else []
     return "\n".join(map(printable, [comparison.headline, "", *table, "", *_notes(comparison)]))
 
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...general_util import printable
+from ...general_util import printable, table_lines
 from ...general_util.logger import MISSING
 from ..runs.outputs import writing
 from .comparison import Comparison, Group, number_style
 
 Columns = list[list[str]]
 """Each column's heading, then a cell for each group."""
+_MAX_CELL = 40
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~^$]")
 # Braces keep [ and * from being read as part of the \\ that ends the row before.
@@ -53,6 +54,16 @@ def _difference(group: Group, baseline: Group, metric: str) -> str:
         return MISSING
     difference = group.scores[metric].mean - baseline.scores[metric].mean
     return format(difference, f"+{number_style(baseline.scores[metric].mean)}")
+
+
+def terminal_lines(columns: Columns) -> list[str]:
+    return table_lines([_shortened(column) for column in columns[:-1]] + columns[-1:])
+
+
+def _shortened(column: list[str]) -> list[str]:
+    """The ends of long values are kept, unless that would make different ones look alike."""
+    short = [cell if len(cell) <= _MAX_CELL else "…" + cell[1 - _MAX_CELL :] for cell in column]
+    return short if len(set(short)) == len(set(column)) else column
 
 
 def markdown_lines(columns: Columns) -> list[str]:

@@ -43,7 +43,7 @@ def test_variants_that_give_one_config_are_refused(tmp_path, capsys):
         (tmp_path / f"variant/{name}.yaml").write_text("# @package _global_\nseed: 1\n")
     sweep = ["-m", "--config-dir", tmp_path, "+variant=full,same", f"run_dir={tmp_path / 'sweep'}"]
     assert run_command("train", *sweep) == 2
-    assert "+variant=full and +variant=same give the same config" in capsys.readouterr().err
+    assert "variant=full and variant=same give the same config" in capsys.readouterr().err
 
 
 @pytest.fixture
