@@ -29,7 +29,8 @@ _TABLES = {"markdown": markdown_lines, "latex": latex_lines}
 # Parsing histories is most of a large report's time, and their points most of its size.
 _HISTORY_BUDGET_BYTES = 48 * 2**20
 _POINTS_PER_METRIC = 30_000
-_PICTURE_BUDGET_BYTES, _MAX_PICTURES_PER_RUN, _MAX_SIDE = 8 * 2**20, 8, 512
+_PICTURE_BUDGET_BYTES, _PICTURE_BUDGET_PIXELS = 8 * 2**20, 2**28
+_MAX_PICTURES_PER_RUN, _MAX_SIDE = 8, 512
 
 
 def report(
@@ -167,14 +168,15 @@ def _curves(runs: list[tuple[int, RunSummary]]) -> list[dict[str, Any]]:
 def _latest_pictures(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], int]:
     """Those that fit the budget, and how many are left out. A damaged file counts as left out."""
     shown: list[dict[str, Any]] = []
-    total = spent = 0
+    total = spent = pixels = 0
     for group, run in runs:
         latest = {picture.name: picture for picture in pictures_in(run.path)}
         total += len(latest)
         for _, picture in sorted(latest.items())[:_MAX_PICTURES_PER_RUN]:
-            if spent > _PICTURE_BUDGET_BYTES:
+            if spent > _PICTURE_BUDGET_BYTES or pixels > _PICTURE_BUDGET_PIXELS:
                 break
             with suppress(Exception), Image.open(picture.path_in(run.path), "r", ["PNG"]) as file:
+                pixels += file.width * file.height
                 # Encoding it anew leaves all else in the file out.
                 file.thumbnail((_MAX_SIDE, _MAX_SIDE))
                 file.save(encoded := io.BytesIO(), "png")

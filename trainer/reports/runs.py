@@ -37,6 +37,7 @@ from .history import all_lines, last_lines
 
 EXTENDED = "extended"
 ADDED_METRICS = "evaluation.json"
+_MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
 
 
@@ -78,7 +79,7 @@ class RunSummary:
 
     @property
     def error(self) -> str:
-        return (self.record.error or "").strip().partition("\n")[0]
+        return (self.record.error or "").strip().partition("\n")[0][:_MAX_DETAIL_LENGTH]
 
     @property
     def optimized_metric(self) -> str:
@@ -159,7 +160,7 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
         return run
     except Exception as error:
         reason = " ".join(str(error).replace(f"{path}{os.sep}", "").split())
-        return RunSummary(path, name, "unreadable", reason)
+        return RunSummary(path, name, "unreadable", reason[:_MAX_DETAIL_LENGTH])
 
 
 def _add_progress(run: RunSummary, record: Record) -> None:
