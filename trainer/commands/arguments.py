@@ -19,9 +19,9 @@ from typing import Any
 
 from ...general_util import UserError, json_sha256, replaced, replacing
 from ..config import Job, Node, is_within, leaves, targets
-from ..config.identity import RUN_FOLDER
+from ..config.identity import RUN_FOLDER, teachers
 from ..config.overrides import lines_of, name_of
-from ..runs import StoredRun, find_run, pinning, resuming, run_folder
+from ..runs import StoredRun, find_run, resuming, run_folder
 from .opening import PROCESS_STATE
 
 Objects = dict[str, Any]
@@ -154,7 +154,7 @@ class Arguments:
 
     def prepare(self, job: Job) -> None:
         """Put the frames into its folder."""
-        if self._lender and pinning.has_teacher(job.config):
+        if self._lender and teachers(job.config):
             raise UserError(
                 "${model} cannot be built again from model=.\nPass an anyrank.Task as task=, with "
                 "the teacher as an attribute."

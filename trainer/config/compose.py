@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from copy import deepcopy
 from enum import Enum
 from pathlib import Path
 from typing import Any, cast
@@ -29,7 +30,7 @@ from ...general_util.distributed.topology import detect_launcher
 from .checks import with_defaults, with_types
 from .data_sources import NO_AUGMENTATION, PATH_KEYS, URL
 from .deepspeed_file import adopt_settings
-from .identity import LABEL, LABELLED_GROUPS, RUN_FOLDER, is_within, moved
+from .identity import LABEL, LABELLED_GROUPS, RUN_FOLDER, is_within, moved, teachers
 from .keys import BUILT_IN, catalogue, explained, hint_for, options_of
 from .limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, size_of
 from .loader import Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
@@ -91,7 +92,7 @@ class Composer:
         """For the config that was resolved last, after plain values in it have changed."""
         with self.explaining():
             config = _to_plain(cfg)
-        choices = dict(cfg.hydra.runtime.choices)
+        choices, copies = dict(cfg.hydra.runtime.choices), teachers(config)
         _add_labels(config, choices)
         for group in config.keys() & choices.keys():
             if not key_info(group).kind:
@@ -105,6 +106,7 @@ class Composer:
             given += [key for key in ("data.mean", "data.std") if is_given(cfg, key)]
         config = _completed(config, given)
         _replace_defaults(config, cfg)
+        _copy_model_to(copies, config)
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
@@ -147,6 +149,11 @@ class Composer:
         if not any(is_within(key, "engine.config_file", "engine.config") for key in given):
             given += ["engine.zero_stage", "engine.offload"]  # It took them from its file at first.
         config = _completed(config, given)
+        if "task" not in groups:
+            kept = [
+                k for k in teachers(stored) if not any(is_within(g, f"task.{k}") for g in given)
+            ]
+            _copy_model_to(kept, config)
         limits = [config["trainer"][key] for key in _LIMITS if f"trainer.{key}" in given]
         if any(limits) and "trainer.max_epochs" not in given:
             config["trainer"]["max_epochs"] = None
@@ -329,6 +336,12 @@ def _add_labels(config: Node, choices: Mapping[str, Any]) -> None:
         may_take_name = target and not target.startswith(("anyrank.", "torch."))
         if is_ours and may_take_name and node["name"] != "custom":
             node[LABEL] = "anyrank"
+
+
+def _copy_model_to(keys: list[str], config: Node) -> None:
+    """A teacher gets the weights of init_from only while its node equals the model's."""
+    for key in keys:
+        config["task"][key] = deepcopy(config["model"])
 
 
 def _replace_defaults(config: Node, cfg: DictConfig) -> None:

@@ -53,6 +53,14 @@ def _comparable(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def teachers(config: Node) -> list[str]:
+    """The task's keys that hold a copy of the model's node, as ${model} leaves one."""
+    task, model = (config.get(group) for group in ("task", "model"))
+    if not (isinstance(task, dict) and isinstance(model, dict)):
+        return []
+    return [k for k in task if isinstance(task[k], dict) and flatten(task[k]) == flatten(model)]
+
+
 def is_within(key: str, *groups: str) -> bool:
     return any(key == group or key.startswith(f"{group}.") for group in groups)
 

@@ -18,7 +18,8 @@ from ...data.splits import DataInfo
 from ...data.text.tokenizer import find_tokenizer, length_limit
 from ...general_util import UserError, log
 from .. import tasks
-from ..config import Job, Node, Settings, build, flatten, locate, task_kind
+from ..config import Job, Node, Settings, build, locate, task_kind
+from ..config.identity import teachers
 from ..config.targets import arguments_of, check_arguments, parameters_of
 from ..engines import traits_of
 from ..runs.pinning import init_from_path
@@ -109,11 +110,8 @@ def _guess_name(setup: TaskSetup) -> str:
 
 
 def _named(settings: Settings, info: DataInfo) -> Task:
-    ready: Node = {
-        key: _starting_model(settings, info)
-        for key, value in settings.task.items()
-        if isinstance(value, dict) and flatten(value) == flatten(settings.model)
-    }
+    copies = teachers({"task": settings.task, "model": settings.model})
+    ready: Node = {key: _starting_model(settings, info) for key in copies}
     node = {key: value for key, value in settings.task.items() if key not in ready}
     target = locate(node, "task")
     if not inspect.isclass(target) and awaits_an_argument(target, settings.task):  # A loss.

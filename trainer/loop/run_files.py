@@ -22,6 +22,7 @@ from ...general_util.files import remove_abandoned
 from ...general_util.logger import logging_to
 from ...general_util.user_code import note_sources
 from ..config import Job
+from ..config.identity import teachers
 from ..runs import (
     Checkpoint,
     Record,
@@ -69,7 +70,7 @@ class RunFiles:
         first, config = world.broadcast(self.job), self.job.config
         if world.size > 1:  # Compared before building, where other code may fail or hang.
             # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
-            unread = [] if pinning.has_teacher(config) else ["init_from"]
+            unread = [] if teachers(config) else ["init_from"]
             files = pinning.files_of(self.job, but=unread)
             inputs = pinning.Inputs.of_config(config, files, code=reachable_modules(config))
             _compare_ranks(inputs, first, world)

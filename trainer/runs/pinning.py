@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ...general_util import UserError, file_sha256, json_sha256, write_json, write_text
 from ...general_util.files import cache_folder
-from ..config import Job, Node, flatten, identity, is_within, leaves
-from ..config.identity import commits, is_commit
+from ..config import Job, Node, identity, is_within, leaves
+from ..config.identity import commits, is_commit, teachers
 from ..config.schema import HUGGINGFACE, TIMM
 from ..config.secrets import revealed
 from ..config.tree import walk
@@ -141,12 +141,6 @@ def starting_data(job: Job) -> Node | None:
     return None
 
 
-def has_teacher(config: Node) -> bool:
-    """A copy of ${model} in the task, which takes the weights of init_from whenever it is built."""
-    nodes = [node for node in config["task"].values() if isinstance(node, dict)]
-    return any(flatten(node) == flatten(config["model"]) for node in nodes)
-
-
 def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] = ()) -> Files:
     """One that cannot be read is left out, and loading it will explain."""
     config, files = job.config, {}
@@ -213,7 +207,7 @@ def check_sweeps_data(job: Job, data: Node) -> None:
 
 def needed_only_to_start(config: Node) -> list[str]:
     """The files that a run's checkpoint and its copy of the tokenizer stand in for."""
-    keys = ["data.tokenizer/tokenizer", *([] if has_teacher(config) else ["init_from"])]
+    keys = ["data.tokenizer/tokenizer", *([] if teachers(config) else ["init_from"])]
     is_pretrained = config["model"].get("_target_") in (HUGGINGFACE, TIMM)
     return [*keys, "model.path", "model.path/tokenizer"] if is_pretrained else keys
 
