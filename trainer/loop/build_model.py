@@ -39,7 +39,7 @@ from ..engines.guards import Watching, address_of
 from ..engines.task_step import run_on_example
 from ..runs import Checkpoint
 from ..runs.pinning import init_from_path
-from ..runs.weights import load_weights, open_weights_for_all
+from ..runs.weights import detach_from_files, load_weights, open_weights_for_all
 from ..tasks.packing import adapt_kernels
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import PREFIX
@@ -254,6 +254,8 @@ class StartingModel:
                 "the model's constructor returns layers that it made in an earlier call.\n"
                 "Under FSDP and ZeRO 3, it has to build new ones each time."
             )
+        if self._world.device.type == "cpu":  # Moving to a GPU makes the copy.
+            detach_from_files(model)
         return model
 
     def load(self, model: nn.Module) -> None:
@@ -302,6 +304,8 @@ class StartingModel:
         self.load(model)
         if any(self._world.gather(any(map(is_blank, model.parameters())))):
             raise NeedsWeights("some weights are not stored, or a node's ranks cannot share memory")
+        # Sharding copies the large ones.
+        detach_from_files(model, keeps=set(filter(is_worth_sharing, model.parameters())))
         return model
 
     def _take(self, parameter: Tensor, value: Tensor) -> bool:

@@ -10,7 +10,7 @@ import pickle
 import shlex
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -27,7 +27,7 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from ...general_util import RunError, UserError, file_sha256, log, replacing
 from ...general_util.distributed.world import World
-from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
+from ...general_util.tensors import cpu_copy, dense_parts, is_dense, is_sparse
 from .checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
@@ -320,6 +320,17 @@ def flattened(entries: Iterable[Entry]) -> Iterator[Entry]:
             yield key, value
 
 
+def detach_from_files(model: nn.Module, keeps: Container[Tensor] = frozenset()) -> None:
+    """Copy into memory what `from_pretrained` has left as mappings of its files.
+
+    Those change when the file is overwritten, even where they have been written to since.
+    """
+    for part in (module for module in model.modules() if hasattr(module, "from_pretrained")):
+        for tensor in filter(is_dense, (*part.parameters(), *part.buffers())):
+            if tensor.is_cpu and tensor not in keeps and not tensor.untyped_storage().resizable():
+                tensor.data = tensor.data.clone()
+
+
 def load_weights(
     model: nn.Module,
     entries: Iterable[Entry],
@@ -331,6 +342,8 @@ def load_weights(
 
     `take` may give a parameter its value in another way than by copying, and says if it has.
     """
+    if not take:
+        detach_from_files(model)
     state = model.state_dict(keep_vars=True)
     plain = {id(t) for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)}
     unset = {  # The buffers that are registered as None, and filled in training.
@@ -364,7 +377,7 @@ def load_weights(
             loaded.add(id(target))
         else:
             # A module may keep what it is given, and the mapped file may change later.
-            for_torch[name] = value if take else cpu_copy(value)
+            for_torch[name] = cpu_copy(value)
     # Extra state, lazy layers, and modules that resize or convert what they load.
     try:
         if for_torch:
