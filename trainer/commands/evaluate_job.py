@@ -40,7 +40,7 @@ from ..loop.stored_model import (
 from ..loop.torch_settings import torch_switches
 from ..reports.plots import plot_confusion
 from ..reports.runs import add_metrics
-from ..runs import StoredRun, open_run, outputs, pinning, url_of
+from ..runs import StoredRun, finite_or_none, open_run, outputs, pinning, url_of
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
 from .predictor import Blocks, OutputColumns, rows_of
@@ -164,7 +164,8 @@ def run_evaluation(job: Job, world: World) -> int:
         _show_classes(matrix, classes, Path(job.output or job.folder, f"{name}.png"), job.output)
     if metrics and job.weights == "final" and not (job.other_data or scorer.data_label):
         _keep_added_metrics(job, metrics)
-    print(json.dumps(metrics or {}), flush=True)
+    line = {name: finite_or_none(value) for name, value in (metrics or {}).items()}
+    print(json.dumps(line), flush=True)
     return 0
 
 
