@@ -42,6 +42,7 @@ _URL_PASSWORD = re.compile(
     r"://[^\s/:?#]{0,256}:(?!\d+[/?#,;])([^\s/]{1,512}|(?:(?!://)[^\s@]){1,256})@(?!sha256:)"
 )
 _URL_USER = re.compile(r"://([^\s/:@]{16,512})@")
+_URL_SIGNATURE = re.compile(r"[?&](?:x-\w+-)?sig(?:nature)?=([\w%+/=~.-]{8,})", re.IGNORECASE)
 # As in a query, a connection string or a line of shell. A value with $ or ` is shell code.
 _ASSIGNMENT = re.compile(
     r"""(?:^|(?<=[\s?&;,]))([\w-]{1,64})=(?:'([^']+)'|"([^"$`\\]+)"|([^\s&;,'"$`\\]+)(?=[\s&;,]|$))"""
@@ -92,7 +93,7 @@ def is_distinctive(text: str) -> bool:
 
 
 def secret_spans(text: str) -> list[tuple[int, int]]:
-    """Where a text holds a URL's password, or NAME=VALUE with a secret's name. In order."""
+    """Where a text holds a URL's password or signature, or a secret's NAME=VALUE. In order."""
     found, spans = list(_in_urls(text)), list[tuple[int, int]]()
     for match in _ASSIGNMENT.finditer(text) if "=" in text else ():
         value = match[group := match.lastindex or 0]
@@ -108,6 +109,7 @@ def _in_urls(text: str) -> Iterator[tuple[int, int]]:
     if "@" in text:
         yield from (m.span(1) for m in _URL_PASSWORD.finditer(text) if not m[1].startswith("$"))
         yield from (m.span(1) for m in _URL_USER.finditer(text) if looks_random(m[1]))
+    yield from (match.span(1) for match in _URL_SIGNATURE.finditer(text))
 
 
 def remember(secret: str) -> None:
@@ -124,7 +126,7 @@ def forget(text: str) -> None:
 
 
 def redacted(text: str) -> str:
-    """Without the secrets that this process has met, and without any URL's password."""
+    """Without the secrets that this process has met, and without those in any URL."""
     for secret in sorted(_known, key=len, reverse=True):
         if secret not in HIDDEN:
             text = text.replace(secret, HIDDEN)

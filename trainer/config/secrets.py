@@ -24,6 +24,7 @@ _OPENED = ("run_dir", "init_from", "data.root", *(f"data.{key}" for key in PATH_
 _PLAIN = (*_OPENED, "engine.config_file", "*_target_", "*_label_")
 _LISTS = ("secret_keys", "plain_keys")
 _IN_SECRETS_NODE = re.compile(r"(^|\.)(secrets|credentials|api_keys)\.")
+_fallbacks: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,26 @@ def _spliced(text: str, spans: list[tuple[int, int]], marks: list[str]) -> str:
     return text
 
 
+def note_fallback(variable: object, fallback: object = None, *_: object) -> None:
+    """That of ${oc.env:MY_TOKEN,FALLBACK} is a secret under any key, as the variable's value is."""
+    if redaction.is_secret(str(variable), fallback) and redaction.is_distinctive(str(fallback)):
+        _fallbacks.add(str(fallback))
+
+
 def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
     """The config with a mark for each secret written in it, and their values by variable."""
     rules = Rules.of(config)
     for key, leaf in leaves(config) if rules.plain else ():
         if _matches(key, rules.plain):
             redaction.forget(str(leaf))
+    fallbacks = (
+        (key, secret)
+        for secret in sorted(_fallbacks)
+        for key, leaf in leaves(config)
+        if isinstance(leaf, str) and secret in leaf and not rules.is_plain(key)
+    )
     names: dict[str, str] = {}
-    for key, secret in rules.found_in(config):
+    for key, secret in chain(rules.found_in(config), fallbacks):
         if secret not in names:
             first = "ANYRANK_SECRET_" + re.sub(r"[^A-Z0-9]+", "_", key.upper())
             taken = {*names.values(), *(name for at, name in marks_in(config) if at == key)}
