@@ -14,7 +14,7 @@ class Probe(anyrank.Callback):
 
     def on_start(self, run):
         self.recomputed = False
-        for layer in run.model.modules():
+        for layer in list(run.model.modules())[1:]:  # A pipeline refuses a hook on the whole.
             layer.register_forward_pre_hook(self._note_call)
 
     def _note_call(self, _layer, _inputs):
