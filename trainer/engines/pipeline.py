@@ -1,6 +1,7 @@
 """Pipeline parallelism on torch.distributed.pipelining, also with data and tensor ranks."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -208,21 +209,28 @@ def choose_cuts(
         + sum(work.get(name, 0) for name in set(names)) / total_work
         for names in groups
     ]
-    return [layers[index] for index in balance(costs, count)]
+    trains = [_has_trained(model, names) for names in groups]
+    return [layers[index] for index in balance(costs, count, trains)]
 
 
-def balance(costs: list[float], parts: int) -> list[int]:
-    """Where the parts after the first begin, so that the costliest part costs least."""
+def _has_trained(model: nn.Module, names: list[str]) -> bool:
+    named = model.named_parameters(remove_duplicate=False)
+    return any(p.requires_grad and is_within(name, *names) for name, p in named)
+
+
+def balance(costs: list[float], parts: int, trains: list[bool]) -> list[int]:
+    """Where the parts after the first begin, so that each trains, and the costliest costs least."""
     before = [0.0, *itertools.accumulate(costs)]
+
+    def cost(start: int, stop: int) -> float:
+        return before[stop] - before[start] if any(trains[start:stop]) else math.inf
 
     @cache
     def best(start: int, left: int) -> tuple[float, Any]:
         if left == 1:
-            return before[-1] - before[start], ()
+            return cost(start, len(costs)), ()
         options = [(cut, *best(cut, left - 1)) for cut in range(start + 1, len(costs) - left + 2)]
-        return min(
-            (max(before[cut] - before[start], rest), (cut, *cuts)) for cut, rest, cuts in options
-        )
+        return min((max(cost(start, cut), rest), (cut, *cuts)) for cut, rest, cuts in options)
 
     return list(best(0, parts)[1])
 
@@ -266,6 +274,11 @@ class PipelineEngine(Engine):
         log.info(f"The stages after the first begin at {', '.join(cuts)}.")
         if not all(isinstance(value, Tensor) for value in self._carried):
             raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
+        if not all(_has_trained(model, traces[0].names_between(*span)) for span in spans):
+            raise UserError(
+                "one of the pipeline's stages has no parameter to train.\nChoose other "
+                "engine.stages, lower dist.pipeline_parallel, freeze less, or use engine=fsdp."
+            )
         self._split_and_recompute(inputs)
         self._keep_stage([[n for t in traces for n in t.names_between(*span)] for span in spans])
         self._step.to(self.device)

@@ -21,7 +21,14 @@ def test_stages_are_as_even_as_any_cut_makes_them(costs, parts):
         return max(sum(costs[a:b]) for a, b in itertools.pairwise([0, *cuts, len(costs)]))
 
     every = itertools.combinations(range(1, len(costs)), parts - 1)
-    assert dearest(balance(costs, parts)) == min(map(dearest, every))
+    assert dearest(balance(costs, parts, [True] * len(costs))) == min(map(dearest, every))
+
+
+def test_each_stage_gets_a_layer_that_is_trained():
+    model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(6)))
+    assert choose_cuts(model, [Trace(model)], {}, 2, None) == ["3"]
+    model[:4].requires_grad_(False)
+    assert choose_cuts(model, [Trace(model)], {}, 2, None) == ["5"]
 
 
 @pytest.mark.parametrize(
