@@ -1,21 +1,31 @@
 """Splitting a plain model's linear layers over the tensor ranks, by a plan of names."""
 
+import random
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...general_util import UserError, suggestion
 from ...general_util.distributed.world import World, fairscale_groups
 from ...general_util.seeding import derive
 from ...general_util.tensors import tensors_in
-from ...general_util.trial import TrialFailed, deep_copy, try_on_copy
+from ...general_util.trial import TrialFailed, try_on_copy
 from ...models.net import OneDnnLinear
 from ..config.schema import TensorPlan
 from .collectives import broadcast_all, gathered
+
+_Recording = tuple[list[tuple[Tensor, Tensor]], Tensor]
+"""This rank's share of the input and the whole output of each row layer's call, and the loss."""
+_ADVICE = (
+    "\nEach column layer must feed a row layer through elementwise operations alone, "
+    "such as activations and dropout."
+)
 
 
 def split_dimension(parameter: Tensor) -> int | None:
@@ -44,53 +54,112 @@ def share_unsplit(parameters: list[nn.Parameter]) -> None:
 
 
 def apply_plan(
-    model: nn.Module, plan: TensorPlan, world: World, run: Callable[[nn.Module], object]
+    model: nn.Module, plan: TensorPlan, world: World, run: Callable[..., object]
 ) -> None:
     """Replace the planned layers of a model on the CPU, and check that it computes the same."""
     columns, rows = _matching(model, plan.column), _matching(model, plan.row)
     if both := set(columns) & set(rows):
         raise UserError(f"tensor_plan has {min(both)} as both a column and a row.\nChoose one.")
+    record = partial(_record, rows, world, run)
     try:
-        expected = try_on_copy(model, partial(_outputs_of, rows, run))
+        recordings = {False: try_on_copy(model, partial(record, False))}
     except TrialFailed as error:
         raise UserError(f"tensor_plan cannot be checked on the CPU: {error}") from error
+    with suppress(TrialFailed):  # A training step may need gradients, which a trial lacks.
+        recordings[True] = try_on_copy(model, partial(record, True))
     for dimension, names in enumerate([columns, rows]):
         for name in names:
-            layer = _split(model, name, dimension, world.mesh.tensor)
-            layer.register_forward_hook(partial(_reseed, world, dimension == 0))
-    # Between a column and its row, only elementwise operations leave the result as it was.
-    advice = (
-        "\nEach column layer must feed a row layer through elementwise operations alone, "
-        "such as activations and dropout."
-    )
-    copy = deep_copy(model, world)
-    for layer in map(copy.get_submodule, columns + rows):
-        layer.forward = partial(_visiting_device, layer, world.device)
+            _split(model, name, dimension, world.mesh.tensor)
+    fault = None
     try:
-        actual = _outputs_of(rows, run, copy)
-    except (RuntimeError, IndexError, UserError) as error:
-        raise UserError(f"the model does not run under tensor_plan: {error}{advice}") from error
-    tolerance = 1e-2 if torch.backends.cuda.matmul.allow_tf32 else 1e-3
-    distance = (actual - expected).norm() if actual.shape == expected.shape else torch.inf
-    if not all(world.gather(bool(distance <= tolerance * expected.norm()))):
-        raise UserError(f"tensor_plan changes what the model computes.{advice}")
+        for training, recording in recordings.items():
+            replay = partial(_replay, columns, rows, run, training, recording)
+            fault = fault or try_on_copy(model, replay)
+    except TrialFailed as error:
+        fault = f"the model does not run under tensor_plan: {error}{_ADVICE}"
+    for message in filter(None, world.gather(fault)):
+        raise UserError(message)
+    for name in columns + rows:
+        model.get_submodule(name).register_forward_hook(partial(_reseed, world, name in columns))
 
 
-def _outputs_of(rows: list[str], run: Callable[[nn.Module], object], model: nn.Module) -> Tensor:
-    """All that the row layers and the task give, as one vector. It spoils the model's hooks."""
-    seen: list[Any] = []
+def _record(
+    rows: list[str], world: World, run: Callable[..., object], training: bool, model: nn.Module
+) -> _Recording:
+    """A trial of the whole model."""
+    calls = []
+
+    def note(_layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        share = inputs[0].tensor_split(world.mesh.tensor, -1)[world.mesh.tensor_rank]
+        calls.append((share.clone(), output.clone()))
+
     for name in rows:
-        model.get_submodule(name).register_forward_hook(lambda _, __, output: seen.append(output))
-    with torch.no_grad():
-        seen.append(run(model))
-    return torch.cat([tensor.flatten().float().cpu().nan_to_num() for tensor in tensors_in(seen)])
+        model.get_submodule(name).register_forward_hook(note)
+    return calls, _loss_of(model, run, training)
 
 
-def _visiting_device(layer: nn.Module, device: torch.device, input: Tensor) -> Tensor:
-    """A split layer is on the device only while it runs, since all of them may not fit."""
-    output = type(layer).forward(layer.to(device), input.to(device))
-    layer.cpu()
-    return output.cpu()
+def _replay(
+    columns: list[str],
+    rows: list[str],
+    run: Callable[..., object],
+    training: bool,
+    recording: _Recording,
+    model: nn.Module,
+) -> str | None:
+    """What is wrong with the split model. A trial has no peers, so rows give what was recorded."""
+    (calls, loss), wrong = recording, []
+
+    def column(layer: Any, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, layer.weight, layer.bias)
+
+    def row(name: str, input: Tensor) -> Tensor:
+        share, output = calls.pop(0)
+        if not _is_close(input, share, 1e-3):
+            wrong.append(name)
+        return output
+
+    for name in columns + rows:
+        layer = model.get_submodule(name)
+        layer.forward = partial(row, name) if name in rows else partial(column, layer)
+    actual = _loss_of(model, run, training)
+    if wrong:
+        return f"tensor_plan changes what the model computes before {wrong[0]}.{_ADVICE}"
+    if not _is_close(actual, loss, 1e-5):  # Nothing was rounded otherwise on the way to it.
+        return (
+            "tensor_plan changes the loss, which uses a split layer's weights or a column layer's "
+            "outputs. A rank has only a part of those.\nTake that layer off tensor_plan, or set "
+            "optimizer.weight_decay in place of an L2 penalty."
+        )
+    return None
+
+
+def _loss_of(model: nn.Module, run: Callable[..., object], training: bool) -> Tensor:
+    """Or the rows for `combine`, as one vector."""
+    random.seed(0)  # Python seeds it anew in each forked process.
+    with _WithoutNoise() if training else nullcontext():
+        result = run(model, training=training)
+    return torch.cat([tensor.flatten().float() for tensor in tensors_in(result)])
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    actual, expected = (tensor.float().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    distance = (actual - expected).norm() if actual.shape == expected.shape else torch.inf
+    return bool(distance <= tolerance * expected.norm())
+
+
+class _WithoutNoise(TorchFunctionMode):
+    """Drops nothing and makes other noise constant, since a share draws unlike the whole."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "dropout" in getattr(func, "__name__", ""):
+            return args[0]
+        before = torch.get_rng_state()
+        result = func(*args, **(kwargs or {}))
+        if not torch.get_rng_state().equal(before):
+            torch.set_rng_state(before)
+            if isinstance(result, Tensor) and result.dtype != torch.int64:  # Indices stay valid.
+                result.fill_(0.75)  # As a uniform draw, it keeps what most rates would drop.
+        return result
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> list[str]:
@@ -105,7 +174,7 @@ def _matching(model: nn.Module, patterns: list[str]) -> list[str]:
     return [name for name in linear if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module:
+def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> None:
     from fairscale.nn.model_parallel.layers import ColumnParallelLinear, RowParallelLinear
 
     plain: Any = model.get_submodule(name)
@@ -118,6 +187,13 @@ def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module
         )
     if sum(p is plain.weight for _, p in model.named_parameters(remove_duplicate=False)) > 1:
         raise UserError(f"{name} shares its weight with another layer.\nTake it off tensor_plan.")
+    hooks = [plain._forward_pre_hooks, plain._forward_hooks, plain._backward_pre_hooks]
+    hooks += [p._backward_hooks or p._post_accumulate_grad_hooks for p in plain.parameters()]
+    if plain._backward_hooks or any(hooks):
+        raise UserError(
+            f"{name} or one of its parameters has a hook, which would see only a part of the "
+            "split layer.\nTake it off tensor_plan, or use engine=fsdp."
+        )
     shape = (plain.in_features, plain.out_features, plain.bias is not None)
     if dimension == 0:
         layer = ColumnParallelLinear(*shape, gather_output=False, init_method=lambda w: w)
@@ -131,7 +207,6 @@ def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module
             parameter.data = take_shard(parameter, whole.detach())
         setattr(layer, kind, parameter)
     model.set_submodule(name, layer)
-    return layer
 
 
 def _reseed(world: World, is_column: bool, layer: nn.Module, *_: Any) -> None:
