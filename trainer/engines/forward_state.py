@@ -50,7 +50,7 @@ class Rehearsal:
         norms: BatchNorms,
     ) -> None:
         self.task, self.world, self.cut = inputs.task, inputs.world, inputs.cut
-        self.step, self._inference, self.seed, self.norms = inference.step, inference, seed, norms
+        self.step, self.inference, self.seed, self.norms = inference.step, inference, seed, norms
         self.precision = Precision(inputs.precision, self.world.device)
         is_split = self.world.mesh.data < self.world.size
         self.is_replicated = not (is_split or inputs.traits.shards_weights)
@@ -135,14 +135,14 @@ class Rehearsal:
         eager = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
         with eager, replaced(self.step, "runs_compiled", False):
             yield
-        self._inference.release_parameters()
+        self.inference.release_parameters()
 
     def run(self, part: MicroBatch, phase: str | None) -> tuple[StepCall, Any]:
         """The call, and what it gave: None on a pipeline's earlier stages. No phase means all."""
         part = copy_of(part)
         call = StepCall(part, part.size if self.task.combines else count_of(self.task, part))
         with self.norms.rehearsing(part.size), replaced(self.step, "phase", phase):
-            return call, self._inference.forward(call)
+            return call, self.inference.forward(call)
 
     def run_seeded(self, part: MicroBatch, step: int, number: int) -> tuple[StepCall, Any]:
         """A pass of the present phase, where all ranks have the same samples."""
@@ -153,7 +153,7 @@ class Rehearsal:
 
     def run_local(self, part: MicroBatch, phase: str | None = None) -> Any:
         """Where each rank has other samples, and so may call other layers."""
-        with self._inference.in_order("rehearsal"), self.precision.autocast():
+        with self.inference.in_order("rehearsal"), self.precision.autocast():
             return self.run(part, phase)[1]
 
 
@@ -422,6 +422,7 @@ class Handover:
         for update in self._updates:
             before = self._held_tensors()
             used.clear()
+            self._rehearsal.inference.release_parameters()  # Gathered copies have their own flags.
             trained = self._trained if trains_all else update.parameters
             with training_only(trained, self._trained), noting:
                 result = self._rehearsal.run_local(part, update.plan.phase)
@@ -445,8 +446,8 @@ class Handover:
 
     def _would_train(self, update: Update, kept: list[Tensor], graph: set[Any]) -> bool:
         leaves = losses.leaves_of(*(tensor for tensor in kept if tensor.grad_fn in graph))
-        # Gathered weights cannot be told apart.
-        return bool(leaves & {*update.parameters} if self._rehearsal.is_replicated else leaves)
+        masters = self._rehearsal.inference.masters()
+        return not {masters.get(leaf, leaf) for leaf in leaves}.isdisjoint(update.parameters)
 
     def _held_tensors(self) -> dict[Place, list[Tensor]]:
         """Those in each attribute, also within an object or a closure that a pass has made."""

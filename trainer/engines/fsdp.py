@@ -181,9 +181,17 @@ class FsdpEngine(Engine):
         self._split_and_recompute(inputs)
         compat.fix_gloo_averages()
         mesh = init_device_mesh(self.device.type, (self.world.size,))
+        self._hooks: dict[str, Any] = {}
+        """Those on each parameter's gradient, which FSDP drops when it replaces the parameter."""
         for name, parameter in self._step.with_task().named_parameters():
             if parameter.dim() == 0:
                 raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
+            if parameter._post_accumulate_grad_hooks:
+                raise UserError(
+                    f"{name} has a hook on its accumulated gradient, of which FSDP leaves a rank "
+                    "only a part.\nUse register_hook in its place, or engine=ddp."
+                )
+            self._hooks[name] = parameter._backward_hooks or {}
         trial = partial(_self_contained_layers, inputs.trial)
         try:
             names = try_on_copy(self.model, trial, exact=False) if self.world.rank == 0 else []
@@ -218,21 +226,31 @@ class FsdpEngine(Engine):
                 )
         inner = InnerGradients(self._step, self._units, self._announce)
         self.inference.release_parameters = inner.release_parameters
+        self.inference.masters = self._masters
         return _FsdpState(self._step, self.updates, self.world)
+
+    def _masters(self) -> dict[Tensor, Tensor]:
+        gathered = filter(_was_gathered, self._sharded.values())
+        return {held._unsharded_param: held.sharded_param for held in gathered}
 
     def _before_reducing(self, unit: str, group: Any, trained: dict[str, Any], *_: Any) -> None:
         gathered = {name: held for name, held in trained.items() if _was_gathered(held)}
         for name in gathered.keys() - self.update.named.keys():
             gathered.pop(name).unsharded_param.grad = None  # The task may have set its flag.
-        used = [name for name, held in gathered.items() if held.unsharded_param.grad is not None]
-        if used or group._training_state.name == "PRE_BACKWARD":
-            for name in used:
-                cast(GradientUse, self.gradient_use).note(name)
-            for held in gathered.values():
-                # Where FSDP takes it from, in the master's type.
-                parameter, dtype = held.unsharded_param, held.sharded_param.dtype
+        is_used = any(held.unsharded_param.grad is not None for held in gathered.values())
+        if is_used or group._training_state.name == "PRE_BACKWARD":
+            for name, held in gathered.items():
+                parameter, master = held.unsharded_param, held.sharded_param
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                held.unsharded_accumulated_grad, parameter.grad = gradient.to(dtype), None
+                gradient = gradient.to(master.dtype)
+                if parameter.grad is not None:
+                    cast(GradientUse, self.gradient_use).note(name)
+                    # A callback's hooks are on the master, which autograd never reaches.
+                    for hook in (self._hooks[name] | (master._backward_hooks or {})).values():
+                        changed = hook(gradient)
+                        gradient = gradient if changed is None else changed
+                # Where FSDP takes it from.
+                held.unsharded_accumulated_grad, parameter.grad = gradient, None
             self._announce(f"for the gradients of {unit}")
 
     def _announce(self, name: str, *_: Any) -> None:

@@ -165,6 +165,8 @@ class Inference:
     precision: Precision
     release_parameters: Callable[[], None] = lambda: None
     """For sharded parameters, which stay gathered after such a pass."""
+    masters: Callable[[], dict[Tensor, Tensor]] = dict
+    """The sharded parameter behind each gathered one."""
     order_check: CollectiveOrderCheck | None = None
     """Where each layer's call gathers its weights."""
 

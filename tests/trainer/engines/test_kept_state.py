@@ -7,6 +7,7 @@ from functools import partial
 import keeping
 import lab
 import pytest
+import splitting
 import torch
 from rewinding import rewind
 from torch.nn import functional as F
@@ -251,3 +252,45 @@ def test_a_callback_under_zero_3_is_right_or_refused(on_ranks, tmp_path, way):
     expected = plain_loop(lab.broad, lab.Table(), cross_entropy, steps=2)[2].weight.norm().item()
     logged = [v for line in history_of(tmp_path / "right") for k, v in line.items() if "norm" in k]
     assert logged[-1] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_fsdp_refuses_a_kept_graph_only_if_a_later_phase_trains_through_it(on_ranks, tmp_path):
+    scored = [*in_turns("generator", "critic"), "task._target_=splitting.ScoresItsFakes"]
+    jobs = {"scored": scored, "trained": in_turns("critic", "generator")}
+    errors = on_ranks(2, {name: [*job, "engine=fsdp"] for name, job in jobs.items()})
+    assert errors["scored"] is None
+    assert_has_weights(tmp_path / "scored", plain_turns())
+    assert "for a later phase that trains through it" in errors["trained"]
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_fsdp_runs_hooks_on_gradients(on_ranks, tmp_path):
+    base = config("splitting.Hidden", None, "engine=fsdp")
+    jobs = {does: [*base, f"+model.does={does}"] for does in ("mask", "accumulated")}
+    errors = on_ranks(2, jobs | {"late": [*base, "+callbacks.mask._target_=splitting.Masking"]})
+    assert "up.weight has a hook" in errors.pop("accumulated")
+    assert errors == dict.fromkeys(errors)
+    expected = plain_loop(partial(splitting.Hidden, "mask"), lab.Table(), cross_entropy)
+    for name in errors:
+        assert_has_weights(tmp_path / name, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_split_model_is_checked_in_training_mode_without_a_trace(on_ranks, tmp_path):
+    plan = ["dist.tensor_parallel=2", "tensor_plan.column=[up]", "tensor_plan.row=[down]"]
+    base = config("splitting.Hidden", None, UNCUT, *plan)
+    jobs = {does: [*base, f"+model.does={does}"] for does in ("centre", "noise", "hook", "mask")}
+    for task in ("Penalised", "Fading"):
+        jobs[task] = [*base, "task=custom", f"task._target_=splitting.{task}"]
+    errors = on_ranks(2, jobs)
+    assert errors["noise"] is errors["Fading"] is None
+    assert "changes what the model computes before down" in errors["centre"]
+    assert "uses a split layer's weights" in errors["Penalised"]
+    assert "has a hook" in errors["hook"]
+    assert "has a hook" in errors["mask"]
+    expected = plain_loop(splitting.Hidden, lab.Table(), splitting.Fading().step)
+    assert_has_weights(tmp_path / "Fading", expected)
