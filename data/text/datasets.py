@@ -43,13 +43,13 @@ ANSWERS = "answers"
 # tokens and answers for each sample: `origins` three, as `keys_of_origins` takes them.
 _HASHED = {"tokens": "i4", "ends": "i8", "lengths": "i4", "counts": "i4", "targets": "f8"}
 _FILES = dict(_HASHED, rows="i8", origins="u8", answers="u1", answer_ends="i8", types="u1")
-_VERSION, _LIBRARIES = 6, ("transformers", "tokenizers")
+_VERSION, _LIBRARIES = 7, ("transformers", "tokenizers")
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _SHOWN_TOKENS = 300
 SUFFIXES = (".npy", ".bin")
 SPLIT_WORDS = {"train": "train", "test": "test", "val": "val", "valid": "val", "validation": "val"}
 """The words that give a file such as val.bin or web_test_01.npy to a split. A run stores them."""
-_MAX_FILES, _STRETCH, _HASHED_TOKENS = 1000, 2**16, 2**25
+_MAX_FILES, _START, _STRETCH, _HASHED_TOKENS = 1000, 2**10, 2**16, 2**25
 # llm.c's files begin with 256 int32, of which the first is one of these.
 _HEADER_MARKS, _HEADER_BYTES = (20240520, 20240801), 1024
 
@@ -107,8 +107,7 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
             kept = [sample for sample in encoded if _is_of_use(sample, form.task)]
             samples += kept
             numbers += [row.number] * len(kept)
-            key = text_key(form.written(row))
-            origins += [(key, piece, len(kept)) for piece in range(len(kept))]
+            origins += _origins(form.written(row), len(kept))
             is_cut = any(sample.is_cut for sample in encoded)
             counted.update(read=1, split=len(kept) > 1, cut=is_cut, left_out=not kept)
         sequences = [tokens for sample in samples for tokens in sample.sequences]
@@ -143,6 +142,16 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
         "kinds": sorted(encoder.kinds_met),
         "checksum": json_sha256([*checksums, *labels])[:32],
     }
+
+
+def _origins(texts: list[str], pieces: int) -> list[tuple[int, int, int]]:
+    """A pair counts as another cut of one of its texts, and half of all pairs take each side.
+
+    So rows are still recognised once either column has been added or dropped.
+    """
+    key = text_key("".join(texts))
+    origin = text_key(texts[key % len(texts)])
+    return [(origin, (key - origin + n) % 2**64, pieces * len(texts)) for n in range(pieces)]
 
 
 def _is_of_use(sample: Encoded, task: str) -> bool:
@@ -337,11 +346,16 @@ class TokenBlocks:
         return np.broadcast_to(self._length - 1, len(self))
 
     def origins(self, indices: np.ndarray) -> np.ndarray:
-        """A file is known by its size and its start."""
-        keys = [content_of([len(ids), ids[:_STRETCH].astype(np.int64)]) for ids in self._arrays]
+        """A file is known by its start, which stays when it grows or others are joined to it.
+
+        Files that only begin alike have other blocks, so the blocks' numbers depend on more.
+        """
+        starts = [content_of(ids[:_START].astype(np.int64)) for ids in self._arrays]
+        wholes = [content_of([len(ids), ids[:_STRETCH].astype(np.int64)]) for ids in self._arrays]
         files = np.searchsorted(self._ends, indices, "right")
-        blocks = indices - np.append(0, self._ends)[files]
-        columns = np.array(keys, np.uint64)[files], blocks, self.lengths[indices]
+        blocks = (indices - np.append(0, self._ends)[files]).astype(np.uint64)
+        blocks += np.array(wholes, np.uint64)[files]
+        columns = np.array(starts, np.uint64)[files], blocks, self.lengths[indices]
         return np.stack(columns, 1, dtype=np.uint64, casting="unsafe")
 
     def __len__(self) -> int:

@@ -57,12 +57,13 @@ class Format:
         as_lines = suffix_of(path) == ".txt" and not (self.text or self.target)
         return read_rows(path, options, self.columns, as_lines=as_lines)
 
-    def written(self, row: Row) -> str:
-        """What tells the row from others. It stays the same row under another label."""
-        is_labelled = self.task in LABELLED
-        cells = map(row.cells.get, as_list(self.text or "text") if is_labelled else self.columns)
-        # A language model that has read a text has not learnt its label.
-        return "\0".join([str(is_labelled), *(str(cell) for cell in cells if cell is not None)])
+    def written(self, row: Row) -> list[str]:
+        """What tells the row from others: one text, or a pair. Another label leaves it the same."""
+        # The prefixes differ, since a language model that has read a text has not learnt its label.
+        if self.task in LABELLED:
+            return [f"labelled\0{row.cells.get(name)}" for name in as_list(self.text or "text")]
+        cells = map(row.cells.get, self.columns)
+        return ["\0".join(["read", *(str(cell) for cell in cells if cell is not None)])]
 
 
 class Draft(NamedTuple):

@@ -98,3 +98,41 @@ def test_an_evaluation_at_another_length_refuses_the_training_file(base, tmp_pat
         more = f"data.val_path={held_out}", "data.max_length=12"
         found = loaded(*keys, *more, known=info, trained=trained)[1].overlap["val"]
         assert found == {"is_leak": bool(share), "share": share}
+
+
+@pytest.mark.parametrize("added", [100, 6400])
+def test_a_token_file_that_has_grown_is_refused_in_other_pieces(base, tmp_path, added):
+    ids, path = np.random.default_rng(0).integers(8, 20, 12800), tmp_path / "a.npy"
+    keys = on_text(base("llama"), path, "data.val_fraction=0.1", data="tokens")
+    np.save(path, ids[:3200])
+    first, _, trained = start(*keys, "data.max_length=32")
+    np.save(path, ids[: 3200 + added])
+    val = start(*keys, "data.max_length=32", earlier=trained)[0]["val"]
+    assert not set(val.indices) & set(first["train"].indices)
+    with pytest.raises(UserError, match="init_from were trained on"):
+        start(*keys, "data.max_length=64", earlier=trained)
+    np.save(path, ids[3200:])
+    start(*keys, "data.max_length=64", earlier=trained)
+
+
+def test_token_files_that_only_begin_alike_do_not_overlap(base, tmp_path):
+    ids = np.random.default_rng(0).integers(8, 20, (2, 16000))
+    ids[1, :1100] = ids[0, :1100]
+    np.save(tmp_path / "a.npy", ids[0])
+    np.save(tmp_path / "b.npy", ids[1])
+    keys = on_text(base("llama"), tmp_path / "a.npy", "data.max_length=200", data="tokens")
+    info = start(*keys, f"data.val_path={tmp_path / 'b.npy'}")[1]
+    assert info.overlap["val"] == {"is_leak": False, "share": 5 / 80}
+
+
+@pytest.mark.parametrize(("before", "after"), [("a", "[a,b]"), ("a", "[b,a]"), ("[a,b]", "a")])
+def test_rows_stay_trained_when_a_column_of_text_comes_or_goes(base, tmp_path, before, after):
+    rows = [{"a": text, "b": "cab", "y": n % 2} for n, text in enumerate(texts(200, 12))]
+    path = write_rows(tmp_path / "a.jsonl", rows[:100])
+    keys = on_text(base("bert"), path, "data.target=y")
+    trained = start(*keys, f"data.text={before}", "data.val_fraction=0.1")[2]
+    keys.append("data.val_fraction=0.3")
+    with pytest.raises(UserError, match="init_from were trained on"):
+        start(*keys, f"data.text={after}", earlier=trained)
+    write_rows(path, rows[100:])
+    start(*keys, f"data.text={after}", earlier=trained)
