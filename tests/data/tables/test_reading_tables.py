@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import itertools
 import json
 import math
 import random
@@ -10,6 +11,7 @@ import shlex
 import statistics
 import zoneinfo
 
+import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -73,6 +75,7 @@ def with_decimal_commas(path):
 
 
 HARMLESS = {
+    "commas after the rows": edited(lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1)),
     "mark and CRLF": edited(lambda text: text.replace("\n", "\r\n"), "utf-8-sig"),
     "semicolons": lambda path: save(path, ROWS, delimiter=";"),
     "tabs": lambda path: save(path, ROWS, delimiter="\t"),
@@ -110,6 +113,24 @@ HARMLESS = {
 def test_a_file_as_people_save_it_gives_the_clean_files_tensors(name, clean, tmp_path):
     HARMLESS[name](tmp_path / "t.csv")
     assert_same(load(tmp_path / "t.csv"), clean)
+
+
+@pytest.mark.parametrize(("ends", "last"), [([30, 31, 90], []), ([60], [TOTALS])])
+def test_subtotals_are_no_samples(ends, last, clean, tmp_path):
+    rows = []
+    for start, end in itertools.pairwise([0, *ends, None]):
+        sums = {name: round(sum(row[name] for row in ROWS[start:end]), 2) for name in SUMS}
+        rows += [*ROWS[start:end], sums | {"outcome": "better"}]
+    splits = load(save(tmp_path / "t.csv", rows + last))[0]
+    for name, samples in clean[1].items():
+        assert torch.equal(splits[name].inputs, samples.inputs)
+
+
+def test_small_counts_are_no_subtotals():
+    draws = np.random.default_rng(0)
+    for count in (12, 30, 200):
+        for values in (*draws.integers(0, 2, (50, count)), *draws.poisson(2, (50, count))):
+            assert not columns._subtotals(columns.Column(columns.NUMBERS, values.astype(float)))
 
 
 FIXABLE = {
