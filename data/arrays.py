@@ -48,6 +48,11 @@ def as_json(value: Any) -> Any:
     return None if is_nan or type(value).__name__ in ("NAType", "NaTType") else value
 
 
+def _plain(value: Any) -> Any:
+    """For what JSON has no type for."""
+    return str(value) if (plain := as_json(value)) is value else plain
+
+
 def array_of_values(values: list[Any]) -> Any:
     """Values of several types become text, as they would be in a CSV file."""
     pa, types = arrow(), set(map(type, values)) - {type(None)}
@@ -60,6 +65,11 @@ def array_of_values(values: list[Any]) -> Any:
 
 
 def array_of_series(cells: Any) -> Any:
+    """Lists, such as chats, become JSON: Arrow would give all their records one form and type."""
+    if cells.dtype == object and list in set(map(type, cells.values)):
+        values = map(as_json, cells)
+        texts = [None if one is None else json.dumps(one, default=_plain) for one in values]
+        return arrow().array(texts, arrow().json_())
     with suppress(arrow().ArrowException, OverflowError):
         array = arrow().array(cells.values, from_pandas=True)
         return array.combine_chunks() if isinstance(array, arrow().ChunkedArray) else array

@@ -348,6 +348,9 @@ class _Delimited(Rows):
         widths = Counter(len(cells) for *_, cells in rows)
         hoped_for = set(map(plain_name, self._columns))
         for start, end, cells in rows if self.options.skip_rows is None else rows[:1]:
+            below = {(len(row), row[-1].strip()) for first, _, row in rows if first >= end}
+            if len(cells) > 1 and below == {(len(cells) + 1, "")}:
+                cells = [*cells, ""]  # Every row but the header ends in a delimiter.
             found = len(hoped_for.intersection(map(plain_name, cells)))
             is_usual = widths[len(cells)] == max(widths.values())
             yield (found, is_usual, len(cells), -start), delimiter, start, end, cells

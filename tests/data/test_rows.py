@@ -146,3 +146,13 @@ def test_opening_a_json_array_does_not_read_it(tmp_path):
     rows = read_rows(path, layout())
     with pytest.raises(UserError, match="no valid JSON"):
         rows.require("a")
+
+
+def test_the_chats_of_a_frame_stay_as_they_were_given(tmp_path):
+    calls = [{"city": "Köln"}, {"n": 1, "z": None}, {"n": 1.5, "city": True}]
+    rows = [{"messages": [{"arguments": call}], "tools": None} for call in calls]
+    rows[0]["tools"] = [{"name": "f"}]
+    frame = pd.DataFrame(rows)
+    pyarrow.parquet.write_table(reader.arrow_table(frame), tmp_path / "a.parquet")
+    for found in (read_rows(tmp_path / "a.parquet", layout()), reader.rows_in_memory(frame, None)):
+        assert json.dumps([row.cells for row in found]) == json.dumps(rows)
