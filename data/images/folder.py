@@ -22,11 +22,11 @@ from ..splits import DataInfo, Splits
 from ..tables.targets import LabelFile, read_labels
 from . import decoding
 from .decoding import LabelledImages, list_folder, list_images, naming_image, normal_name
-from .pixels import PixelStore, fitting_of
+from .pixels import PixelStore, fitting_of, pieces_sha256
 from .pretrained import timm_cfg
 from .transforms import ImageSource
 
-FINGERPRINT_FILES, _LARGEST_DEFAULT_SIDE, _PIECE_BYTES = 2000, 224, 4096
+FINGERPRINT_FILES, _LARGEST_DEFAULT_SIDE = 2000, 224
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -45,6 +45,7 @@ class ImageFolder(ImageSource):
                 "folder for each class, or the files that data.labels names."
             )
         self._sha256 = cache(_image_sha256)
+        self._first_seen: dict[Path, int] = {}
         if table := data.labels and read_labels(self, Path(data.labels), data.file or "file"):
             paths = _files_of_rows(root, table, data.labels)
             classes, listings = list[str](), {"train": LabelledImages(paths, table.labels.targets)}
@@ -89,18 +90,19 @@ class ImageFolder(ImageSource):
             return list(found.keys[places].view(np.uint8).reshape(-1, 8))
 
         part = paths if len(chosen) == len(paths) else chosen
-        found = Keys.of_part(partial(_file_keys, _pieces_sha256), part, paths, numbers)
+        found = Keys.of_part(partial(_file_keys, pieces_sha256), part, paths, numbers)
+        self._first_seen.update(zip(part, found.keys.tolist(), strict=True))
         checksum = checksum_of_keys(_file_keys(self._sha256, read))
         groups = self.labels_of(samples).group_keys if self.data.labels else None
         return Survey(len(paths), {"files": checksum}, {"samples": found}).with_groups(groups)
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         data, fitting = self.data, fitting_of(info)
-        store = PixelStore(Cache.of(data), fitting, self._sha256)
+        store = PixelStore(Cache.of(data), fitting, self._sha256, self._first_seen)
         decode = partial(decoding.open_picture, size=data.image_size, channels=fitting["channels"])
         for name, samples in splits.items():
             if transform := self.transform_for(name):
-                pictures = replace(samples.dataset, decode=decode)
+                pictures = replace(samples.dataset, decode=store.watched(decode))
                 splits[name] = replace(samples, dataset=pictures, transform=transform)
             elif name == "train" and data.augment and not self.settings.trainer.overfit:
                 splits[name] = store.random_crops(samples)
@@ -111,15 +113,6 @@ class ImageFolder(ImageSource):
 
 def _file_keys(sha256: Callable[[Path], str], paths: Sequence[Path]) -> np.ndarray:
     return np.array([int(sha256(path)[:16], 16) for path in paths], np.uint64)
-
-
-def _pieces_sha256(path: Path) -> str:
-    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
-    with naming_image(path), path.open("rb", buffering=0) as file:
-        size = path.stat().st_size
-        starts = range(0, size, max(size // 4, _PIECE_BYTES))
-        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
-    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
 
 
 def _image_sha256(path: Path) -> str:

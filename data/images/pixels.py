@@ -1,6 +1,8 @@
 """An image folder's pixels: decoded once into the cache, and cropped at random for training."""
 
+import hashlib
 import math
+import os
 import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,7 +22,7 @@ from ..cache import Cache, Entry, Files
 from ..hash_samples import fixed_places
 from ..read_samples import DatasetSamples, Samples, TensorSamples
 from ..splits import DataInfo
-from .decoding import decode_image, decode_whole, image_size, on_all_cores
+from .decoding import decode_image, decode_whole, image_size, naming_image, on_all_cores
 
 _VERSION, _LIBRARIES = 2, ("pil", "libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp")
 _ARRAYS = {"pixels": "u1", "places": "i8"}  # Each image has a start and a shape.
@@ -28,6 +30,7 @@ _ARRAYS = {"pixels": "u1", "places": "i8"}  # Each image has a start and a shape
 _SMALLEST_AREA, _WIDEST_RATIO, _TRIES = 0.35, 4 / 3, 10
 # An image is kept with this many times the input's pixels, so that every crop has enough detail.
 _KEPT_AREA = 3
+_PIECE_BYTES = 4096
 
 
 def fitting_of(info: DataInfo) -> Node:
@@ -42,6 +45,15 @@ def evaluation_pixels(sources: Sequence[Any], info: DataInfo) -> np.ndarray:
     return np.stack(list(on_all_cores(partial(decode_image, **fitting_of(info)), sources)))
 
 
+def pieces_sha256(path: Path) -> str:
+    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
+    with naming_image(path), path.open("rb", buffering=0) as file:
+        size = path.stat().st_size
+        starts = range(0, size, max(size // 4, _PIECE_BYTES))
+        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
+    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
+
+
 @dataclass
 class PixelStore:
     """A split that the cache has no room for is decoded at each reading, to the same pixels."""
@@ -50,15 +62,21 @@ class PixelStore:
     fitting: Node
     sha256: Callable[[Path], str]
     """Of a file, as the run first saw it."""
+    first_seen: dict[Path, int]
+    """How `pieces_sha256` began, for the files that were hashed at the run's start."""
     taken: int = 0
     """The bytes of the earlier splits."""
+
+    def watched(self, decode: Callable[[Path], Any]) -> Any:
+        """For files that are read again during the run."""
+        return partial(_unless_changed, self.first_seen, decode)
 
     def centres(self, samples: DatasetSamples) -> Samples:
         dataset, indices = samples.dataset, np.asarray(samples.indices)
         shape = len(indices), *self.fitting["size"], self.fitting["channels"]
         paths = [dataset.sources[index] for index in indices]
         if not (entry := self._entry(paths, dataset.decode, math.prod(shape))):
-            return samples
+            return replace(samples, dataset=replace(dataset, decode=self.watched(dataset.decode)))
         pixels = entry.tensor("pixels").view(shape)
         labels = torch.from_numpy(dataset.labels[indices])
         return TensorSamples(pixels, labels, indices, dataset.sources, samples.row_numbers, entry)
@@ -70,6 +88,8 @@ class PixelStore:
         areas = [min(math.prod(image_size(paths[n])), most) for n in fixed_places(len(paths), 64)]
         if entry := self._entry(paths, read, int(np.mean(areas) * channels * len(paths))):
             read = partial(_stored, entry, {path: n for n, path in enumerate(paths)}, read)
+        else:
+            read = self.watched(read)
         dataset = replace(samples.dataset, decode=partial(random_crop, self.fitting, read))
         return replace(
             samples, dataset=dataset, workers=0 if entry else samples.workers, is_lazy=True
@@ -99,6 +119,16 @@ class PixelStore:
             f"room for {nbytes / 2**20:,.0f} MiB."
         )
         return None
+
+
+def _unless_changed(first_seen: dict[Path, int], decode: Any, path: Path) -> Any:
+    image = decode(path)
+    if path in first_seen and first_seen[path] != int(pieces_sha256(path)[:16], 16):
+        raise UserError(
+            f"{path} has changed while the run was reading it.\nRestore it and resume the run, or "
+            "start a new one."
+        )
+    return image
 
 
 def _stored(entry: Entry, numbers: dict[Path, int], decode: Any, path: Path) -> np.ndarray:

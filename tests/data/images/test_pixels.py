@@ -156,3 +156,14 @@ def test_with_a_transform_only_a_budget_of_the_files_is_read_whole(root, monkeyp
     monkeypatch.setattr("anyrank.data.load.peek", lambda *_: [[None]])  # Pictures make no batch.
     splits, info = loaded(root, *keys)
     assert len(read) <= 2 * len(splits) and info.overlap["test"]["is_leak"]
+
+
+@pytest.mark.parametrize("augment", ["true", "false"])
+def test_an_image_that_is_replaced_before_it_is_read_again_is_refused(root, augment):
+    train = loaded(root, "data.cache_mb=0", f"data.augment={augment}")[0]["train"]
+    path = train.dataset.sources[train.indices[0]]
+    os.utime(path, (0, 0))
+    peek(train, [[0]])
+    path.write_bytes(train.dataset.sources[train.indices[1]].read_bytes())
+    with pytest.raises(UserError, match="has changed while the run was reading it"):
+        peek(train, [[0]])
