@@ -334,6 +334,22 @@ def find_copies(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
     return Copies(copies.keys, copies.is_trained | is_trained, copies.was_val | was_val)
 
 
+def refuse_known_future(
+    survey: Survey, earlier: Sequence[Hashes], times: np.ndarray, train: Any, val: Any
+) -> None:
+    """Weights that were trained on what follows val do not have to forecast it."""
+    if not (earlier and (copies := _equal_samples(survey, earlier))):
+        return
+    # A copy of an early row may well be what they were trained on.
+    is_known = copies.is_trained & ~np.isin(copies.keys, copies.keys[train])
+    if (later := np.count_nonzero(times[is_known] > times[val].min())) > LARGE_SHARE * len(val):
+        raise UserError(
+            f"the weights of init_from were trained on {later:,} samples that by data.time follow "
+            "the start of val, so its scores would be too good.\nStart from a run that was split "
+            "by time too, add later rows, or score them regardless with data.allow_overlap=true."
+        )
+
+
 def _equal_samples(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
     """The copies within the surveyed set and in `earlier`. None if chance explains them all."""
     kinds = ("arrays", "files", "samples") if survey.is_augmented else ("rows", "samples")

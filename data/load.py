@@ -69,6 +69,11 @@ def load_data(
         # A folder of classes that is evaluated whole was no held-out split until now.
         if name != "train" and (survey := surveys.get(name) or source.survey(name, samples, info)):
             trained.held_out[name] = survey
+            if data.group and "groups" not in survey.keys:
+                log.warning(
+                    f"the {name} split has no column {data.group!r}, so its groups cannot be "
+                    "checked. If the run has trained on them, its scores are too good."
+                )
         if samples.stream:
             samples.stream.on_read = partial(trained.add_streamed, name)
     info = replace(info, overlap=trained.overlaps())
@@ -329,8 +334,9 @@ def checked_data(
     if may_overlap and _is_cut_anew(info, before):
         raise UserError(
             f"the val split would be another part of the training set than when {job.folder} "
-            "began, and so overlap with samples that it has trained on.\nKeep the data's size and "
-            "data.val_fraction, start a new run, or score them with data.allow_overlap=true."
+            "began, and so overlap with samples that it has trained on.\nKeep the data's size, its "
+            "labels and data.val_fraction, or score them with data.allow_overlap=true. For other "
+            "data, start a new run with init_from."
         )
     return info
 

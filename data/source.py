@@ -18,7 +18,15 @@ from ..general_util.seeding import Stream, derive
 from ..trainer.config import DataSettings, Node, Settings, build, locate
 from ..trainer.config.targets import offers_taken, parameters_of
 from .hash_samples import Survey
-from .held_out import Fold, Labels, TrainedSamples, find_copies, held_out_rows, rows_by_time
+from .held_out import (
+    Fold,
+    Labels,
+    TrainedSamples,
+    find_copies,
+    held_out_rows,
+    refuse_known_future,
+    rows_by_time,
+)
 from .read_samples import AllIndices, DatasetSamples
 from .splits import DataInfo, Splits
 
@@ -86,10 +94,12 @@ class Source(ABC):
         copies = find_copies(survey, self.trained.inherited) if self.cuts_by_content else None
         if labels.times is not None:
             train, val = map(np.flatnonzero, rows_by_time(cut, labels, copies))
+            if self.trained.refuses and not self.earlier:
+                refuse_known_future(survey, self.trained.inherited, labels.times, train, val)
             self.notes.append(
                 f"By data.time, val is {len(val):,} samples that follow the {len(train):,} trained"
                 f" ones. Left out are {survey.size - len(train) - len(val):,} that are later "
-                "still, or have a group or a copy in training."
+                "still, or have a group or a copy in training, that of init_from included."
             )
             return [train, val]
         classes = labels.strata() if self.stratifies(survey.size) else None

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from sklearn.model_selection import TimeSeriesSplit
 
-from anyrank.data.held_out import Fold, held_out_rows
+from anyrank.data.held_out import Fold, TrainedSamples, held_out_rows
+from anyrank.general_util import log
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.runs.run_folder import Record
 from tests.support import run_command
@@ -157,3 +158,27 @@ def test_a_run_keeps_its_positive_class_and_its_val(train, path, tmp_path, capsy
     save(path, changed(ROWS, "outcome", lambda n, _: "ok" if n % 7 else "fraud"))
     with pytest.raises(UserError, match="would be another part of the training set"):
         train(*given, f"run_dir={run.path}", "trainer.max_epochs=3", "data.allow_changed=true")
+
+
+def test_val_by_time_must_follow_what_the_starting_weights_were_trained_on(tmp_path):
+    path, by_time = save(tmp_path / "t.csv", trial()), "data.time=enrolled"
+
+    def val_after(*keys, refuses=True):
+        load(path, *keys, trained=(first := TrainedSamples()))
+        trained = TrainedSamples(first.trained, refuses=refuses)
+        return set(load(path, by_time, "data.val_fraction=0.3", trained=trained)[0]["val"].indices)
+
+    latest = sorted(range(120), key=lambda n: trial()[n]["enrolled"])[-12:]
+    assert val_after(by_time, "data.val_fraction=0.1") == set(latest)
+    with pytest.raises(UserError, match=r"by data\.time follow the start of val"):
+        val_after("data.val_fraction=0.1")
+    assert val_after("data.val_fraction=0.1", refuses=False)
+
+
+def test_a_scored_file_without_the_groups_says_that_they_are_unchecked(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "warning", (said := []).append)
+    path = save(tmp_path / "t.csv", changed(trial(), "patient", lambda n, _: n // 3))
+    info = load(path, "data.group=patient")[1]
+    other = save(tmp_path / "other.csv", trial(seed=1))
+    load(path, "data.group=patient", f"data.test_path={other}", known=info)
+    assert len(said) == 1 and "test split has no column 'patient'" in said[0]
