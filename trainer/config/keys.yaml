@@ -189,6 +189,7 @@ Devices and speed:
     CUDA's matrix products. `auto` takes bf16 on Ampere or later and on a CPU with bf16 instructions, and fp16
     on Volta and Turing. It stays in fp32 for a small model, and for a loss that is not known to compare
     logits, such as a regression or a loss of your own. The log says what it chose, and a resumed run keeps that.
+    In fp16, a step whose gradients overflow is skipped, as by torch's `GradScaler`.
   trainer.eval_precision: >-
     The precision of evaluation. In fp32, the metrics are those that the saved weights give. `bf16` is faster
     where evaluation takes much of the run.
@@ -318,7 +319,7 @@ Data:
     The file to train on, or its URL. A folder of images goes in `data.root` instead.
     A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
     `.txt` with a sample on each line. Tokens are a `.npy` or `.bin` file, a folder of up to 1,000 of them, or a
-    pattern such as `train_*.bin`. Token files with `val` or `test` in their names become those splits.
+    local pattern such as `train_*.bin`. Token files with `val` or `test` in their names become those splits.
   data.target: >-
     The label column, which the model learns to predict. Text, truth values and two whole numbers are classes,
     and other numbers are amounts for a regression. A list such as `[toxic,spam]` gives multi-label
@@ -361,7 +362,8 @@ Splits and cross-validation:
     class with fewer rows than there are folds is missing from some of them.
   data.group: >-
     A column whose values never straddle a split, such as a patient's id, as in scikit-learn's `GroupKFold`.
-    This prevents leakage between related rows. The column is no input, and rows without a value are one group.
+    This prevents leakage between related rows, also in `evaluate` and after `init_from`.
+    The column is no input, and rows without a value are one group.
   data.time: >-
     A column of dates or numbers, for a time series. `val` is then the latest rows, and each fold trains only
     on what precedes it, as in scikit-learn's `TimeSeriesSplit`. A table's column stays an input unless you
@@ -375,6 +377,7 @@ Splits and cross-validation:
   data.train_size: >-
     Trains on a subset of this many samples. They are a fixed random part of your own data, which may be
     sorted by class, and the first ones of a built-in set. For synthetic data it is the number to make.
+    A `val` that anyrank cuts comes out of them, so give a learning curve its own, as with `data.val_path`.
   data.test_size: >-
     Scores at most this many samples of the test set, or of `val` if there is none. They are chosen as for
     `data.train_size`. It makes no test split, for which a table needs `data.test_path`. Without a test set, it
