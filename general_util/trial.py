@@ -40,7 +40,7 @@ def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool =
 
     def outcome() -> tuple[bool, Any]:
         try:
-            copied = model if forks else deep_copy(model)
+            copied = model if forks else _deep_copy(model)
             with nullcontext() if exact or not is_large(copied) else _Sketching(copied):
                 return True, trial(copied)
         except Exception as error:
@@ -88,8 +88,8 @@ class _Sketching(TorchFunctionMode):
         return is_matrix and tensor.untyped_storage().data_ptr() in self._addresses
 
 
-def deep_copy(model: nn.Module, *shared: object) -> nn.Module:
-    memo: dict[int, Any] = {id(value): value for value in shared}
+def _deep_copy(model: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {}
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:  # As weight_norm keeps.
