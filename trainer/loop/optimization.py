@@ -135,7 +135,9 @@ def _assign_phases(
         subject = f"the phase {phase.name}" if phase.name else "the optimizer"
         matched = _matching(model, phase.match, subject)
         if not (names := {name for name in trained if trained[name] in matched}):
-            raise UserError(f"{subject} has no parameter to train: all that it matches is frozen.")
+            raise UserError(
+                f"all that {subject} matches is frozen, so it has no parameter to train."
+            )
         assigned.append((phase, names))
     if left := [name for name in trained if not any(name in names for _, names in assigned)]:
         raise UserError(
