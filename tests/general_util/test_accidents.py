@@ -78,6 +78,7 @@ def test_only_a_lost_reader_is_passed_over(redirect, status):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_file_size_limit_is_named(spawn, tmp_path):
     command = [*TRAIN, *CONFIG, "run_dir=run", "trainer.log_every=1", "trainer.max_epochs=100"]
     # A pipe has no size, so the output itself stays clear of the limit.

@@ -90,6 +90,7 @@ print("left")
 @pytest.mark.cold
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="gloo's threads have no names")
+@pytest.mark.extended
 def test_leaving_waits_for_gloos_threads_while_a_ddp_model_holds_the_group(spawn):
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     first, second = (

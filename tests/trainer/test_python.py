@@ -345,6 +345,7 @@ def test_the_best_of_a_cross_validation_has_the_best_mean(fit, monkeypatch):
     assert "3.5000" in runs._repr_html_()
 
 
+@pytest.mark.extended
 def test_ten_runs_grow_neither_memory_nor_threads(fit):
     def state_after(numbers):
         for number in numbers:

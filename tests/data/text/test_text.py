@@ -144,6 +144,7 @@ def test_max_tokens_ends_the_run_at_the_step_that_reaches_it(train, base, file):
     assert (run.record["step"], run.history()[-1]["train/tokens"]) == (5, totals[4])
 
 
+@pytest.mark.extended
 def test_max_tokens_counts_the_users_own_samples_too(train):
     named = ["model._target_=texts.llama", "data.collate._target_=texts.pad", "task=causal_lm"]
     named += [f"data.{split}._target_=texts.samples" for split in ("train", "test")]
@@ -385,7 +386,8 @@ def test_two_ranks_agree_resume_and_generate(on_ranks, base, file, tmp_path, eng
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["zero3", extended("fsdp")])
+@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
+@pytest.mark.extended
 def test_a_users_task_generates_texts_of_other_lengths_on_each_rank(
     on_ranks, train, tmp_path, engine
 ):

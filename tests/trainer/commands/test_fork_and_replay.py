@@ -95,6 +95,7 @@ def test_a_fork_goes_on_with_another_rate_resumes_and_outlives_its_parent(train,
         forked(fork.path, 1, tmp_path / "earlier")
 
 
+@pytest.mark.extended
 def test_each_stretch_is_rebuilt_with_the_length_that_it_had(train, tmp_path, capsys):
     config = [*SMOOTH, "trainer.keep_checkpoints=1", "trainer.log_every=1"]
     parent = train(*config, f"run_dir={train(*config).path}", "trainer.max_epochs=3").path

@@ -135,7 +135,11 @@ def test_a_script_that_is_itself_a_rank_is_told_the_size(spawn, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "engine"),
-    [extended(1, "ddp"), (1, "fsdp"), pytest.param(2, "ddp", marks=pytest.mark.two_gpus)],
+    [
+        extended(1, "ddp"),
+        (1, "fsdp"),
+        pytest.param(2, "ddp", marks=[pytest.mark.two_gpus, pytest.mark.extended]),
+    ],
 )
 def test_a_run_recovers_on_a_gpu_whose_memory_is_capped(spawn, tmp_path, ranks, engine):
     options = [*SPACIOUS, f"dist.nproc={ranks}", f"engine={engine}", "trainer.deterministic=true"]

@@ -33,6 +33,7 @@ def only_run(tmp_path):
     return folder
 
 
+@pytest.mark.extended
 def test_torchruns_ranks_share_one_default_folder(spawn, tmp_path, reference):
     output = spawn(*torchrun("--nproc-per-node=2"), *SCRIPT).finish()
     assert_agree(only_run(tmp_path), reference(), world_size=2)
@@ -99,6 +100,7 @@ def test_without_slurm_it_says_so_and_runs_here(spawn, tmp_path, reference):
     assert_agree(only_run(tmp_path), reference(), world_size=1)
 
 
+@pytest.mark.extended
 def test_doctor_checks_the_sum_beside_a_stranger_on_its_first_port(spawn):
     env = {"SUBMITIT_LOCAL_JOB_ID": str(free_port()), "SUBMITIT_LOCAL_NTASKS": "3"}
     first = candidate_ports(read_topology({**env, "SUBMITIT_LOCAL_GLOBALID": "0"}))[0]
@@ -167,6 +169,7 @@ utils.print_rank_0("all four were torn down")
 """
 
 
+@pytest.mark.extended
 def test_setup_functions_leave_the_process_as_they_found_it(spawn, tmp_path):
     (tmp_path / "script.py").write_text(REPEATED_SETUPS)
     output = spawn(*torchrun("--nproc-per-node=2"), "script.py").finish()

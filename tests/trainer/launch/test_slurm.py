@@ -244,7 +244,9 @@ def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
         assert output.rindex("Submitted job") < output.index("Finished at")
 
 
-@pytest.mark.parametrize("how", [pytest.param("requeue", marks=pytest.mark.cold), "preemption"])
+@pytest.mark.parametrize(
+    "how", [pytest.param("requeue", marks=[pytest.mark.cold, pytest.mark.extended]), "preemption"]
+)
 def test_a_batch_job_that_slurm_requeues_finishes_in_its_folder(
     spawn, cluster, tmp_path, reference, how
 ):

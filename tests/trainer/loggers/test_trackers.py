@@ -152,6 +152,7 @@ def test_a_killed_run_stays_one_run_with_each_value_once_and_a_copy_is_another(
     assert "logger" not in config
 
 
+@pytest.mark.extended
 def test_odd_values_and_names_arrive_and_a_step_that_changes_is_sent_again(
     both, mlflow_runs, open_logger, tmp_path
 ):

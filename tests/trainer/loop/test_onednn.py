@@ -129,6 +129,7 @@ def test_where_it_has_no_effect_the_user_is_told(train, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_engines_on_two_ranks_give_the_plain_loops_weights(on_ranks, tmp_path):
     jobs = {
         name: [*BROAD, *ENGINES[name], f"run_dir={tmp_path / name}"]

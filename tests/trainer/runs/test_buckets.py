@@ -228,6 +228,7 @@ def test_a_second_live_run_is_refused_and_a_killed_one_frees_its_lease(spawn, st
     assert store.fs.cat_file(f"{command[-1].partition('=')[2]}/.lease/1") == b"free"
 
 
+@pytest.mark.extended
 def test_of_runs_that_start_at_once_one_gets_the_lease(store, tmp_path):
     url, holders = store.new_url(), []
 

@@ -57,9 +57,9 @@ def assert_interrupted_at(folder, step):
         extended("net", "ddp", "1 7 SIGUSR1"),
         ("pyramidnet", "ddp", "all 7 SIGINT"),
         extended("net", "zero2", "0 7 SIGUSR2"),
-        ("pyramidnet", "zero3", "1 7 SIGTERM"),
+        extended("pyramidnet", "zero3", "1 7 SIGTERM"),
         ("fp16", "zero2", "1 7 SIGTERM"),
-        extended("net", "zero3", "1 7 SIGTERM"),
+        ("net", "zero3", "1 7 SIGTERM"),
         extended("pyramidnet", "zero2", "1 7 SIGTERM"),
     ],
 )
@@ -180,7 +180,7 @@ ENDLESS = [*SMOOTH, "trainer.max_epochs=100000", "trainer.log_every=1", "run_dir
         ("anyrank", "kill"),
         ("torchrun", "kill"),
         pytest.param("torchrun", "terminate", marks=pytest.mark.cold),
-        pytest.param("deepspeed", "terminate", marks=pytest.mark.cold),
+        pytest.param("deepspeed", "terminate", marks=[pytest.mark.cold, pytest.mark.extended]),
     ],
 )
 def test_ending_the_launcher_makes_its_ranks_save(spawn, tmp_path, launcher, ending):
