@@ -36,7 +36,7 @@ from .limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, size_of
 from .loader import Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
 from .overrides import escaped, hidden_words, parse_override, secrets_written_in
 from .schema import HUGGINGFACE, TIMM, Node, is_set, key_info
-from .secrets import MARK, Rules, hidden, marks_in
+from .secrets import MARK, Rules, hidden, marks_in, note_fallback
 from .targets import import_modules
 from .tree import walk
 
@@ -283,8 +283,10 @@ def _to_plain(cfg: DictConfig) -> Node:
     def noting(*args: Any, **kwargs: Any) -> Any:
         name = str(next(iter(kwargs["inter_args"]), ""))
         fits_mark = MARK.fullmatch(f"<secret ${name}>")
-        if kwargs["inter_type"] in ("oc.env", "env") and fits_mark and os.environ.get(name):
-            variables[name] = os.environ[name]
+        if kwargs["inter_type"] in ("oc.env", "env") and fits_mark:
+            note_fallback(*kwargs["inter_args"])
+            if os.environ.get(name):
+                variables[name] = os.environ[name]
         return evaluate(*args, **kwargs)
 
     def convert(value: Any, key: str, depth: int) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ...general_util import UserError, suggestion
+from ..runs.weights import detach_from_files
 from .task import Task, TaskRunner
 
 PREFIX = "task"
@@ -53,6 +54,9 @@ class TaskParts:
         """Move all but what is trained, which the engine places."""
         placed = {id(value) for value in (*self.module.children(), *self.module.parameters())}
         holder = self._task if self._task.user_object is None else self._task.user_object
+        if device.type == "cpu":  # Moving to a GPU makes the copy.
+            held = tree_leaves([self.module, _attributes_of(holder)])
+            detach_from_files(nn.ModuleList(item for item in held if isinstance(item, nn.Module)))
         for name, value in () if holder is self.module else _attributes_of(holder).items():
             leaves, structure = tree_flatten(value)
             moved = [leaf if id(leaf) in placed else _moved(leaf, device) for leaf in leaves]

@@ -194,6 +194,16 @@ def test_a_config_can_overrule_the_names_and_the_log_says_how(typed):
     assert holding(SECRET, ".") == []
 
 
+def test_the_fallback_of_a_secret_variable_is_a_secret_under_any_key(monkeypatch):
+    monkeypatch.setattr("anyrank.trainer.config.secrets._fallbacks", set())
+    given = [f"+model.login='me ${{oc.env:MY_TOKEN,{SECRET}}}'", "+model.set=${oc.env:NO,set-2024}"]
+    job = Job("train", config_of(*given))
+    assert SECRET not in str(job.config)
+    assert job.config["model"]["set"] == "set-2024"
+    assert revealed(job.config["model"]["login"], "", job.variables) == f"me {SECRET}"
+    assert SECRET in str(Job("train", config_of(*given, "plain_keys=[model.login]")).config)
+
+
 def test_a_sweep_over_a_secret_is_refused(typed):
     status, output = typed(*TRAIN, "-m", f"+model.token={SECRET},{ROTATED}")
     assert status == 2
