@@ -15,21 +15,21 @@ ORDER = """cli api > commands > launch > loop > engines loggers > reports > task
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 # Lines. Before raising one, look for what the new code replaces.
 CEILINGS = {
-    "data": 8_900,
-    "general_util": 3_300,
-    "models": 900,
+    "data": 9_000,
+    "general_util": 3_250,
+    "models": 850,
     "trainer": 750,
-    "trainer/commands": 5_150,
+    "trainer/commands": 5_000,
     "trainer/config": 2_800,
-    "trainer/engines": 5_350,
-    "trainer/launch": 1_500,
+    "trainer/engines": 5_500,
+    "trainer/launch": 1_450,
     "trainer/loop": 4_250,
     "trainer/optim": 300,
-    "trainer/reports": 2_050,
-    "trainer/runs": 3_800,
-    "trainer/tasks": 2_400,
+    "trainer/reports": 2_000,
+    "trainer/runs": 3_700,
+    "trainer/tasks": 2_350,
 }
-MAX_LINES, MAX_STATEMENTS, MAX_FILES = 41_000, 26_550, 240
+MAX_LINES, MAX_STATEMENTS, MAX_FILES = 40_800, 26_450, 240
 SOURCE = [
     path
     for top in ("data", "general_util", "models", "trainer")
