@@ -6,9 +6,10 @@ docs/guarantees/performance.md has the measurements behind the rules.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,8 +85,11 @@ def find_facts(
         against = _reason_against_half(model, task)  # A guessed task may have changed.
         # The CPU cannot tell what CUDA's autocast refuses. There, the first step does.
         with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-            if may_halve and not against and accelerator == CPU and not runs_on(data):
-                against = "the model fails under autocast"
+            if may_halve and not against and accelerator == CPU:
+                with _noting_narrow_inputs(copy) as narrow:
+                    against = None if runs_on(data) else "the model fails under autocast"
+                for name in narrow[:1]:
+                    against = f"the input of {name} is narrower than its stride, which bf16 breaks"
         return ModelFacts(int(work / (tried / whole) / part.size), takes_layout, against, True)
 
     try:
@@ -94,6 +98,22 @@ def find_facts(
         if accelerator != CPU and is_large(model):  # Each weight is used about once or more.
             return ModelFacts(sum(map(Tensor.numel, model.parameters())), against_half=reason)
         return ModelFacts(against_half=f"the model fails a trial on the CPU ({error})")
+
+
+@contextmanager
+def _noting_narrow_inputs(model: nn.Module) -> Iterator[list[str]]:
+    """For such a convolution, oneDNN's bf16 weight gradient holds uninitialised memory."""
+    names: list[str] = []
+
+    def note(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and inputs[0].shape[-1] < layer.stride[-1] and layer.weight.requires_grad:
+            names.append(name)
+
+    with ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+                hooks.push(layer.register_forward_pre_hook(partial(note, name)))
+        yield names
 
 
 def _reason_against_half(model: nn.Module, task: TaskRunner) -> str | None:

@@ -55,3 +55,19 @@ def test_auto_takes_half_precision_only_for_classifiers_that_run_in_it(train, mo
         assert run.record["choices"]["precision"] == precision
     with pytest.raises(RuntimeError, match=r"Try trainer\.precision=fp32"):
         train(*scattering, "trainer.precision=bf16")
+
+
+def strided(stride, in_channels, num_classes):
+    layers = torch.nn.AdaptiveAvgPool2d(2), torch.nn.Conv2d(in_channels, num_classes, 3, stride, 1)
+    return torch.nn.Sequential(*layers, torch.nn.Flatten())
+
+
+@pytest.mark.parametrize(("stride", "precision"), [(2, "bf16"), (3, "fp32")])
+def test_auto_avoids_bf16_where_a_convolutions_gradient_would_be_garbage(
+    train, monkeypatch, stride, precision
+):
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(auto, "_MIN_WORK_FOR_HALF", 0)
+    model = ["model=custom", f"model._target_={__name__}.strided", f"+model.stride={stride}"]
+    run = train(*SMALL, *model, "trainer.precision=auto", "trainer.device=cpu")
+    assert run.record["choices"]["precision"] == precision
