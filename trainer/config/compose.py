@@ -343,7 +343,8 @@ def _add_labels(config: Node, choices: Mapping[str, Any]) -> None:
 def _copy_model_to(keys: list[str], config: Node) -> None:
     """A teacher gets the weights of init_from only while its node equals the model's."""
     for key in keys:
-        config["task"][key] = deepcopy(config["model"])
+        label = config["task"][key].get(LABEL, "anyrank")
+        config["task"][key] = deepcopy(config["model"]) | {LABEL: label}
 
 
 def _replace_defaults(config: Node, cfg: DictConfig) -> None:
