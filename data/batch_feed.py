@@ -88,7 +88,7 @@ class Feed:
 
     def indices_of(self, step: int) -> list[int]:
         """The dataset's indices of all samples of a step's global batch, in batch order."""
-        return self.samples.indices[self._order_of(step, step + 1)].tolist()
+        return self.samples.indices[self._order_of(step, step + 1)[0]].tolist()
 
     def whole_and_parts(self, step: int, sizes: list[int], variant: int) -> list[MicroBatch]:
         """Some of a step's samples as one micro-batch, and then in parts of these sizes.
@@ -96,7 +96,7 @@ class Feed:
         The `variant` decides the draws of the collate function and of the batch transform.
         """
         epoch, edges = self.plan.epoch_of(step), [0, *itertools.accumulate(sizes)]
-        order = self._order_of(step, step + 1)
+        order, _ = self._order_of(step, step + 1)
         # A batch may be sorted by length, and the parts should differ as much as its samples do.
         order = order[np.linspace(0, len(order) - 1, edges[-1]).round().astype(np.int64)]
         places = self._at_home(order)
@@ -115,15 +115,16 @@ class Feed:
         """The file of the dataset's sample, or "" where that is not known."""
         return path_in(files[index]) if (files := self.samples.files) else ""
 
-    def _order_of(self, start: int, stop: int) -> np.ndarray:
-        """The samples of these steps, which lie in one epoch."""
+    def _order_of(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The samples of these steps of one epoch, and where sorting by length has put each."""
         order = self.order.at(self.plan.start_of(start), self.plan.start_of(stop))
         if self.lengths is None:
-            return order
+            return order, None
         # Longest first, so that the step's peak of memory comes first and is reused.
         sizes = np.diff([self.plan.start_of(step) for step in range(start, stop + 1)])
         batch_numbers = np.repeat(np.arange(stop - start), sizes)
-        return order[np.lexsort((-self.lengths[order], batch_numbers))]
+        sorting = np.lexsort((-self.lengths[order], batch_numbers))
+        return order[sorting], sorting.argsort()
 
     def _within_epochs(self, steps: range, most: int = sys.maxsize) -> Iterator[range]:
         """The steps in stretches of at most `most`, of which none straddles two epochs."""
@@ -139,7 +140,7 @@ class Feed:
         # The order is made a window at a time, so no epoch's is ever held.
         for window in self._within_epochs(steps, math.ceil(WINDOW_SAMPLES / self.plan.batch_size)):
             epoch = self.plan.epoch_of(window.start)
-            order = self._order_of(window.start, window.stop)
+            order, moved_to = self._order_of(window.start, window.stop)
             key, places = derive(self.seed, Stream.AUGMENTATION, epoch), self._at_home(order)
             first = stop = self.plan.start_of(window.start)
             draws = None
@@ -154,12 +155,9 @@ class Feed:
                     request = Request(places[rows], key, epoch, 0, numbers)
                     drawn = None if draws is None else draws[rows]
                     parts.append((span, request, order[rows], drawn))
-                yield Batch(step, stop - start, [], epoch, self._sorted_places(start, stop)), parts
-
-    def _sorted_places(self, start: int, stop: int) -> np.ndarray | None:
-        if self.lengths is None:
-            return None
-        return np.argsort(-self.lengths[self.order.at(start, stop)], kind="stable").argsort()
+                rows = slice(start - first, stop - first)
+                sorted_places = None if moved_to is None else moved_to[rows] - rows.start
+                yield Batch(step, stop - start, [], epoch, sorted_places), parts
 
     def _at_home(self, order: np.ndarray) -> Any:
         """The indices on the device that holds the samples."""

@@ -1,5 +1,6 @@
 """What an engine is made from, and the example that trials of its model run on."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class Cut:
 
     def micro_batches_in(self, batch: Batch) -> int:
         """On all ranks together, without the fillers."""
-        return len(self.sizes_in(batch))
+        return math.ceil(batch.size / self.part_size(batch.size))
 
     def sizes_in(self, batch: Batch) -> list[int]:
         size = self.part_size(batch.size)
