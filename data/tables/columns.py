@@ -19,16 +19,15 @@ from ...general_util import UserError
 from ...trainer.config.overrides import literal
 from ..arrays import arrow, floats_of
 from ..rows import JSON_SUFFIXES, Rows, listed, suffix_of, too_large
+from .totals import TOTAL, rows_of_sums
 
 Kinds = Mapping[str, str | None]
 """The columns to read, each with its kind, or with None where its cells decide."""
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
 MAX_ROWS, MAX_CELLS, MAX_TEXTS, _MAX_ZONES = 10**8, 2 * 10**9, 5_000_000, 1000
-_MOST_ROWS_WITH_SUBTOTALS = 100_000
 _LARGEST = 1e150  # Its square is still a float.
 _JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80, 20, 100, 20
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
-_TOTAL = re.compile(r"(?i)\b((sub)?total\w*|sum|(zwischen)?summe|gesamt\w*)\b")
 
 USUALLY_MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
 """Among categories these are categories too, since NA may be Namibia."""
@@ -301,10 +300,12 @@ def read_frame(
             text = _TextColumn(file.path, name, chunks, numbers, spelling)
             columns[name] = text.read(kind, forms.get(name), ends)
             totals.update(text.rows_of_totals)
-    is_short = bool(ends) and len(numbers) <= _MOST_ROWS_WITH_SUBTOTALS
-    subtotals = {name: _subtotals(columns[name]) if is_short else set() for name in columns}
-    candidates = set(ends).union(*subtotals.values())
-    totals.update(row for row in candidates if _holds_totals(columns, row, subtotals))
+
+    def text_at(row: int) -> str:
+        return " ".join(one.names[one.values[row]] for one in columns.values() if one.names)
+
+    amounts = [column.values for column in columns.values() if column.kind == NUMBERS]
+    totals.update(rows_of_sums(amounts, text_at, ends))
     left_out = listed([str(numbers[row] + 1) for row in sorted(totals)]).replace("'", "")
     notes = [f"Rows of totals in {file.path} are left out: {left_out}."] if totals else []
     given, wanted = ({name: columns[name] for name in side} for side in (inputs, targets))
@@ -326,47 +327,6 @@ def _plain_columns(file: Rows, kinds: Kinds, spelling: Spelling) -> dict[str, Co
         else:
             return {}
     return columns
-
-
-def _subtotals(column: Column) -> set[int]:
-    """If the column consists of groups that each end in their sum: those rows, and a grand total.
-
-    Their labels cannot tell, since a run need not read that column.
-    """
-    if column.kind != NUMBERS:
-        return set()
-    values, last = np.abs(np.nan_to_num(column.values)), len(column.values) - 1
-    above = np.append(0, values.cumsum())
-    for row in (last, last - 1):
-        found, parts = list[int](), 0
-        # Any column of zeros and ones has groups of one, which would take long to follow.
-        while row > 0 and parts > 2 * len(found) - 9:
-            start = int(above.searchsorted(above[row] - 1.001 * values[row]))
-            if above[row] - above[start] < 0.999 * values[row]:
-                break
-            found.append(row)
-            parts += int(np.count_nonzero(values[start:row]))
-            row = start - 1
-        if row < 0 and parts > max(9, 2 * len(found)):
-            has_grand_total = np.isclose(values[last], values[found].sum(), 1e-3, 0)
-            return {*found, last} if has_grand_total else set(found)
-    return set()
-
-
-def _holds_totals(columns: Mapping[str, Column], row: int, subtotals: dict[str, set[int]]) -> bool:
-    """Whether it holds subtotals, or as the first or the last row the sums of the others."""
-    texts = [column.names[column.values[row]] for column in columns.values() if column.names]
-    is_named, are_sums = bool(_TOTAL.search(" ".join(texts))), []
-    for name, column in columns.items():
-        if row in subtotals[name]:
-            are_sums.append(True)
-        elif column.kind == NUMBERS and abs(value := column.values[row]) > 0:
-            parts = column.values[:-1] if row else column.values[1:]
-            is_largest = not (np.abs(parts[:100]) >= abs(value)).any()  # Quick, and rare.
-            is_sum = is_largest and abs(np.nansum(parts) / value - 1) < 1e-4
-            # A few small numbers may add up to another by chance.
-            are_sums.append(bool(is_sum and (np.abs(parts) > 0).sum() > (4 if is_named else 9)))
-    return any(are_sums) and (is_named or 2 * sum(are_sums) >= len(are_sums))
 
 
 def _read_parts(
@@ -489,7 +449,7 @@ class _TextColumn:
                 )
             spelt = list(map(self._spelling.category, self._words.to_pylist()))
             return Column.of_categories(spelt, self._places)
-        self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
+        self.rows_of_totals = [row for row in ends if TOTAL.search(self._text_at(row))]
         return self._dates(date_format) if kind == DATES else self._numbers(list(counts))
 
     def _by_row(self, by_word: np.ndarray) -> np.ndarray:

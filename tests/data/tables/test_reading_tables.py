@@ -17,7 +17,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from anyrank.data.tables import columns, encoding
+from anyrank.data.tables import columns, encoding, totals
 from anyrank.general_util.errors import UserError
 from tests.tables import changed, load, save, trial
 
@@ -130,7 +130,7 @@ def test_small_counts_are_no_subtotals():
     draws = np.random.default_rng(0)
     for count in (12, 30, 200):
         for values in (*draws.integers(0, 2, (50, count)), *draws.poisson(2, (50, count))):
-            assert not columns._subtotals(columns.Column(columns.NUMBERS, values.astype(float)))
+            assert not totals._subtotals(values.astype(float))
 
 
 FIXABLE = {
